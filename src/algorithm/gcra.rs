@@ -5,22 +5,16 @@
 //! most `burst_tolerance` ahead of the due time.
 //!
 //! Invariant: for every time `s`, the charges that fall due at or after `s` total at most
-//! `TAT - s`. With the test that each grant passes, that is the ceiling. [`super::ledger`] shows
-//! that refunds keep the invariant.
+//! `TAT - s`. With the test that each grant passes, that is the ceiling. `ledger.rs` shows that
+//! refunds keep the invariant, and `bucket.rs` has the operations on the word.
 
 use core::num::NonZeroU64;
-use core::ops::RangeInclusive;
 
-use super::ledger::BucketLedger;
 use super::scale::{LAST_POSITION, Scale};
-use super::{
-    Algorithm, Debt, Decision, Edit, HORIZON, Origin, PolicyParameters, QuotaStatus, ReadyTime,
-    Refund, RefundOutcome, Request, Reservation, Times, rescale_amount,
-};
+use super::{Debt, HORIZON, QuotaStatus, ReadyTime, rescale_amount};
 use crate::error::Checked;
-use crate::outcome::{Denied, NEVER, RECEIPT_BITS};
+use crate::outcome::{NEVER, RECEIPT_BITS};
 use crate::rate::Rate;
-use crate::state::{AtomicState, ObservedState, UpdateError};
 
 /// Due times are whole nanoseconds, so they can pass the exact position by this much.
 pub(super) const MAX_ROUNDING: u64 = 15;
@@ -43,7 +37,7 @@ pub struct Gcra {
     /// How far the TAT may be ahead of now when a request passes.
     pub(super) burst_tolerance: u64,
     /// The part of each permit's cost that must fit in the tolerance: all of it, or none.
-    prepaid_interval: u64,
+    pub(super) prepaid_interval: u64,
     /// The largest request: the burst, or what can be paid off before the horizon.
     max_permits: NonZeroU64,
     /// A receipt is the unused tolerance's leading bits, after this many that are always 0. It is
@@ -105,6 +99,7 @@ impl Gcra {
         (queue_capacity != u64::MAX).then_some(queue_capacity)
     }
 
+    #[inline]
     pub fn get_max_permits(&self) -> u64 {
         self.max_permits.get()
     }
@@ -132,7 +127,7 @@ impl Gcra {
     }
 
     #[inline(always)]
-    fn pack_receipt(&self, unused: u64) -> u32 {
+    pub(super) fn pack_receipt(&self, unused: u64) -> u32 {
         debug_assert!(unused <= self.burst_tolerance + MAX_ROUNDING);
         (unused << self.receipt_shift >> (u64::BITS - RECEIPT_BITS)) as u32
     }
@@ -151,7 +146,12 @@ impl Gcra {
     }
 
     #[inline]
-    fn compute_ready_time(&self, arrival_time: u64, permits: u64, upfront_cost: u64) -> ReadyTime {
+    pub(super) fn compute_ready_time(
+        &self,
+        arrival_time: u64,
+        permits: u64,
+        upfront_cost: u64,
+    ) -> ReadyTime {
         let next = arrival_time.saturating_add(self.get_cost(permits));
         if permits > self.max_permits.get() || next > LAST_POSITION {
             return ReadyTime::new(NEVER);
@@ -163,45 +163,6 @@ impl Gcra {
         // One more permit is at the outlet.
         let admitted_at = self.scale.get_time(next.saturating_sub(self.get_cost(capacity + 1)));
         ReadyTime { ready_at, admitted_at: admitted_at.min(ready_at) }
-    }
-
-    /// A request that does not fit now, or that must not fall due now.
-    #[inline(never)]
-    fn reserve_later(
-        &self,
-        observed: &mut ObservedState<'_>,
-        now: u64,
-        request: Request,
-        upfront_cost: u64,
-        ledger: Option<&mut BucketLedger>,
-    ) -> Result<Decision, UpdateError> {
-        let previous = observed.get_value();
-        let mut start = previous.max(self.get_position(now));
-        let own_time = self.compute_ready_time(start, request.permits, upfront_cost);
-        let ready_time = own_time.merge_with(ReadyTime::new(request.not_before));
-        let (due, delay) = match ready_time.check_wait(now, request.max_wait) {
-            Ok(delay) => (now + delay, delay),
-            Err(denied) => return Ok(Err(denied)),
-        };
-        let is_deferred = due > own_time.ready_at.max(now);
-        if is_deferred {
-            start = start.max(self.get_position(due));
-        }
-        let next = start + self.get_cost(request.permits);
-        if due > self.scale.end || next > LAST_POSITION {
-            return Ok(Err(Denied::FOREVER));
-        }
-        let ledger = match ledger {
-            // The TAT alone does not show when a deferred charge falls due.
-            None if is_deferred => return Err(UpdateError::NeedsLedger),
-            ledger => ledger.filter(|_| is_deferred),
-        };
-        observed.swap_state(next)?;
-        if let Some(ledger) = ledger {
-            ledger.record_deferred_charge(due, previous, next);
-        }
-        let unused = self.get_position(due) + self.burst_tolerance - start;
-        Ok(Ok(Reservation { due, delay, receipt: self.pack_receipt(unused) }))
     }
 
     /// What `amount` stored positions become under `next`. A token bucket keeps its permits, and
@@ -256,152 +217,4 @@ impl Gcra {
             arrival_time.saturating_sub(self.get_position(now)).div_ceil(self.scale.interval);
         Debt { permits, repaid_at: self.get_reset_time(arrival_time) }
     }
-}
-
-impl Algorithm for Gcra {
-    type State = AtomicState;
-    type Ledger = BucketLedger;
-
-    const IS_INLINE: bool = true;
-
-    #[inline]
-    fn create_state(&self, now: u64, origin: Origin) -> AtomicState {
-        AtomicState::new(match (origin, self.kind) {
-            (Origin::Limiter, BucketKind::Bursty { .. }) => {
-                self.get_position(now) + self.burst_tolerance
-            }
-            (Origin::Limiter, _) => 0,
-            (Origin::Key(debt), _) => self.get_initial_arrival_time(now, debt),
-        })
-    }
-
-    #[inline(always)]
-    fn get_word(state: &AtomicState) -> &AtomicState {
-        state
-    }
-
-    #[inline(always)]
-    fn try_reserve(
-        &self,
-        _: &AtomicState,
-        observed: &mut ObservedState<'_>,
-        Times { now, .. }: Times,
-        request: Request,
-        ledger: Option<&mut BucketLedger>,
-    ) -> Result<Decision, UpdateError> {
-        if request.permits > self.max_permits.get() || now > self.scale.end {
-            return Ok(Err(refuse_forever()));
-        }
-        // Neither product overflows, because of `max_permits`.
-        let cost = request.permits * self.scale.interval;
-        let upfront_cost = match request.permits * self.prepaid_interval {
-            0 if request.is_divisible => cost - self.scale.interval,
-            prepaid_cost => prepaid_cost,
-        };
-        let position = self.scale.get_position(now);
-        let start = observed.get_value().max(position);
-        let limit = position + self.burst_tolerance;
-        if start + upfront_cost <= limit && request.not_before <= now {
-            if start + cost > LAST_POSITION {
-                return Ok(Err(refuse_forever()));
-            }
-            observed.swap_state(start + cost)?;
-            let receipt = self.pack_receipt(limit - start);
-            return Ok(Ok(Reservation { due: now, delay: 0, receipt }));
-        }
-        if request.max_wait > 0 || request.not_before > now {
-            return self.reserve_later(observed, now, request, upfront_cost, ledger);
-        }
-        Ok(Err(match self.scale.get_time(start + upfront_cost - self.burst_tolerance) {
-            NEVER => refuse_forever(),
-            ready_at => Denied { wait: ready_at - now },
-        }))
-    }
-
-    fn add_charge(
-        &self,
-        _: &AtomicState,
-        observed: &mut ObservedState<'_>,
-        Times { now, .. }: Times,
-        permits: u64,
-    ) -> Result<u64, UpdateError> {
-        let start = observed.get_value().max(self.get_position(now));
-        observed.swap_state(start.saturating_add(self.get_cost(permits)).min(LAST_POSITION))?;
-        Ok(permits)
-    }
-
-    fn refund_charge(
-        &self,
-        _: &AtomicState,
-        observed: &mut ObservedState<'_>,
-        now: u64,
-        refund: Refund,
-        ledger: &mut BucketLedger,
-        next_sequence: &dyn Fn() -> u64,
-    ) -> Result<RefundOutcome, UpdateError> {
-        ledger.apply_refund(self, observed, now, refund, next_sequence)
-    }
-
-    #[inline]
-    fn get_ready_time(
-        &self,
-        _: &AtomicState,
-        word: u64,
-        now: u64,
-        queued_permits: u64,
-        permits: u64,
-    ) -> ReadyTime {
-        let start = word.max(self.get_position(now)).saturating_add(self.get_cost(queued_permits));
-        self.compute_ready_time(start, permits, permits.saturating_mul(self.prepaid_interval))
-    }
-
-    #[inline(always)]
-    fn fits_now(&self, _: &AtomicState, word: u64, now: u64, permits: u64) -> bool {
-        let position = self.get_position(now);
-        permits <= self.max_permits.get()
-            && word.max(position) + permits * self.prepaid_interval
-                <= position + self.burst_tolerance
-    }
-
-    #[inline]
-    fn get_status(&self, _: &AtomicState, word: u64, now: u64) -> QuotaStatus {
-        self.compute_status(word, now)
-    }
-
-    fn get_debt(&self, _: &AtomicState, word: u64, now: u64, paused_until: u64) -> Debt {
-        let is_paused = paused_until > now;
-        let paused =
-            if is_paused { self.get_position(paused_until) + self.burst_tolerance } else { 0 };
-        self.compute_debt(word.max(paused), now)
-    }
-
-    fn migrate_state(
-        &self,
-        _: &AtomicState,
-        word: u64,
-        now: u64,
-        next: &Self,
-        _: Edit,
-    ) -> AtomicState {
-        AtomicState::new(self.convert_arrival_time(word, now, next))
-    }
-
-    fn record_change(&self, ledger: &mut BucketLedger, now: u64, sequences: RangeInclusive<u64>) {
-        ledger.record_policy_change(*self, now, sequences);
-    }
-
-    fn to_parameters(&self) -> PolicyParameters {
-        PolicyParameters::Gcra(*self)
-    }
-
-    #[inline(always)]
-    fn as_gcra(&self) -> Option<&Self> {
-        Some(self)
-    }
-}
-
-/// Marks its branch as unlikely, so that the swap does not wait for a conditional move.
-#[cold]
-fn refuse_forever() -> Denied {
-    Denied::FOREVER
 }

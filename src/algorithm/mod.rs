@@ -1,12 +1,13 @@
 //! Given this state and this time, what is granted?
 //!
-//! An algorithm is arithmetic on one [`AtomicState`] and what lies beside it. Each method is one
+//! An algorithm is arithmetic on one atomic word and the state beside it. Each method is one
 //! attempt on one observed value; the store owns the retries, the clock and the locks. Times are
 //! nanoseconds on the limiter's timeline.
 
 // `no_std` and direct-only builds use a part of this interface, and these files have no `cfg`.
 #![allow(dead_code)]
 
+mod bucket;
 pub mod gcra;
 pub mod ledger;
 mod scale;
@@ -18,7 +19,7 @@ use core::time::Duration;
 
 use crate::outcome::{Denied, NEVER, Status};
 use crate::rate::{Rate, YEAR};
-use crate::state::{AtomicState, ObservedState, UpdateError};
+use crate::state::{ObservedState, UpdateError};
 
 /// Every timeline reaches at least this far. Past its end, a limiter stays closed.
 pub const HORIZON: u64 = 26 * YEAR;
@@ -218,6 +219,7 @@ impl Ledger for () {
 }
 
 pub trait Algorithm: Copy + Send + Sync + 'static {
+    /// What lies beside the word.
     type State: Send + Sync + 'static;
     type Ledger: Ledger;
 
@@ -227,9 +229,8 @@ pub trait Algorithm: Copy + Send + Sync + 'static {
     /// Whether [`as_gcra`](Self::as_gcra) returns the algorithm.
     const IS_INLINE: bool = false;
 
-    fn create_state(&self, now: u64, origin: Origin) -> Self::State;
-
-    fn get_word(state: &Self::State) -> &AtomicState;
+    /// Returns the word's first value too.
+    fn create_state(&self, now: u64, origin: Origin) -> (u64, Self::State);
 
     /// `started_at` is the call's first reading of the clock, and `now` its latest.
     fn try_reserve(
@@ -291,7 +292,7 @@ pub trait Algorithm: Copy + Send + Sync + 'static {
         now: u64,
         next: &Self,
         edit: Edit,
-    ) -> Self::State;
+    ) -> (u64, Self::State);
 
     /// Records that these parameters were replaced at `now`, during the range of `sequences`.
     fn record_change(&self, _: &mut Self::Ledger, _now: u64, _sequences: RangeInclusive<u64>) {}

@@ -26,7 +26,7 @@ use super::{
 };
 use crate::outcome::{Denied, NEVER};
 use crate::rate::Rate;
-use crate::state::{AtomicState, ObservedState, UpdateError};
+use crate::state::{ObservedState, UpdateError};
 use crate::sync::AtomicU64;
 
 /// The word's lowest bit. A grant that starts a new batch sets it, and clears it with the swap
@@ -49,7 +49,6 @@ pub struct SlidingLog {
 }
 
 pub struct Ring {
-    word: AtomicState,
     /// The last sealed word whose batch is wholly in the slots. The batch starts at its cursor.
     written: AtomicU64,
     /// Fewer than the count while a key has used little, and more after the count was lowered.
@@ -139,8 +138,8 @@ impl Snapshot<'_> {
 }
 
 impl Ring {
-    /// A pool of `capacity` slots whose newest permits are `batches`, which must fit.
-    fn new(rate: Rate, capacity: u64, batches: &[Batch], grows_on_demand: bool) -> Self {
+    /// A pool of `capacity` slots whose newest permits are `batches`, which must fit, and its word.
+    fn new(rate: Rate, capacity: u64, batches: &[Batch], grows_on_demand: bool) -> (u64, Self) {
         let cursor_bits = u64::BITS - (capacity.max(rate.count) - 1).leading_zeros();
         let expiry_shift = (cursor_bits + 1).max(BLOCK_BITS);
         let last_expiry = u64::MAX >> 1 >> expiry_shift;
@@ -153,7 +152,6 @@ impl Ring {
         let to_ticks = |batch: &Batch| batch.expires_at.div_ceil(tick).min(last_expiry);
         let word = batches.last().map_or(0, to_ticks) << expiry_shift | SEALED;
         let ring = Self {
-            word: AtomicState::new(word),
             written: AtomicU64::new(word),
             // From zeroed memory, so that the pages of a large pool are not touched.
             slots: vec![0; capacity as usize].into_iter().map(AtomicU64::new).collect(),
@@ -171,7 +169,7 @@ impl Ring {
             ring.write_slots(index, batch.permits, to_ticks(batch));
             index += batch.permits;
         }
-        ring
+        (word, ring)
     }
 
     #[inline(always)]
@@ -273,18 +271,13 @@ impl Algorithm for SlidingLog {
     type State = Ring;
     type Ledger = ();
 
-    fn create_state(&self, now: u64, origin: Origin) -> Ring {
+    fn create_state(&self, now: u64, origin: Origin) -> (u64, Ring) {
         let Origin::Key(debt) = origin else {
             return Ring::new(self.rate, self.rate.count, &[], false);
         };
         let permits = if debt.repaid_at > now { debt.permits.min(self.rate.count) } else { 0 };
         let batch = Batch { permits, expires_at: debt.repaid_at };
         Ring::new(self.rate, self.get_key_capacity(permits), &[batch], true)
-    }
-
-    #[inline(always)]
-    fn get_word(ring: &Ring) -> &AtomicState {
-        &ring.word
     }
 
     #[inline(always)]
@@ -414,7 +407,14 @@ impl Algorithm for SlidingLog {
         debt.merge_with(Debt { permits: self.rate.count, repaid_at: paused_until }, now)
     }
 
-    fn migrate_state(&self, ring: &Ring, word: u64, now: u64, next: &Self, edit: Edit) -> Ring {
+    fn migrate_state(
+        &self,
+        ring: &Ring,
+        word: u64,
+        now: u64,
+        next: &Self,
+        edit: Edit,
+    ) -> (u64, Ring) {
         self.migrate_ring(ring, word, now, next, edit)
     }
 

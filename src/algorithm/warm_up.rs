@@ -18,7 +18,7 @@ use super::{
 };
 use crate::outcome::NEVER;
 use crate::rate::Rate;
-use crate::state::{AtomicState, ObservedState, UpdateError};
+use crate::state::{ObservedState, UpdateError};
 use crate::sync::AtomicU64;
 
 /// Set by the first caller after a gap, and cleared by the swap that starts the next period.
@@ -57,7 +57,6 @@ pub struct WarmUp {
 }
 
 pub struct WarmUpState {
-    word: AtomicState,
     period_starts: [PeriodStart; 2],
     /// The latest start that a caller proposed and lost with. Later proposals are no earlier, or
     /// callers with old timestamps could starve that one.
@@ -97,16 +96,17 @@ impl BusyPeriod {
 }
 
 impl WarmUpState {
-    fn new(start: u64, warmth: u64, flags: u64) -> Self {
+    /// Returns the word too.
+    fn new(start: u64, warmth: u64, flags: u64) -> (u64, Self) {
         let period = BusyPeriod { start, warmth, permits: 0, is_odd: false };
-        Self {
-            word: AtomicState::new(period.pack_word() | flags),
+        let state = Self {
             period_starts: [(); 2].map(|()| PeriodStart {
                 time: AtomicU64::new(start),
                 cold_at: AtomicU64::new(start + warmth),
             }),
             min_next_start: AtomicU64::new(start),
-        }
+        };
+        (period.pack_word() | flags, state)
     }
 
     /// The period that `word` stands for, provided that it is still the word afterwards.
@@ -315,14 +315,9 @@ impl Algorithm for WarmUp {
     // A refusal sets `REFUSED`, so it must not come from a stale reading.
     const REUSES_READING: bool = false;
 
-    fn create_state(&self, _: u64, origin: Origin) -> WarmUpState {
+    fn create_state(&self, _: u64, origin: Origin) -> (u64, WarmUpState) {
         let start = if let Origin::Key(debt) = origin { debt.repaid_at.min(END) } else { 0 };
         WarmUpState::new(start, 0, 0)
-    }
-
-    #[inline(always)]
-    fn get_word(state: &WarmUpState) -> &AtomicState {
-        &state.word
     }
 
     #[inline(always)]
@@ -435,7 +430,7 @@ impl Algorithm for WarmUp {
         now: u64,
         next: &Self,
         _: Edit,
-    ) -> WarmUpState {
+    ) -> (u64, WarmUpState) {
         let period = state.load_period(word);
         let free_at = self.get_free_time(period);
         let BusyPeriod { start, warmth, .. } =

@@ -109,7 +109,7 @@ where
                 {
                     let sequence = table.sequence.load(Relaxed);
                     let request = Request::new(permits, 0);
-                    match gcra.try_reserve(word, &mut observed, Times::new(now), request, None) {
+                    match gcra.try_reserve(&(), &mut observed, Times::new(now), request, None) {
                         Ok(Ok(reservation)) => {
                             observe(gcra, observed.get_value(), now);
                             return Ok(self.create_inline_grant(reservation, permits, sequence));
@@ -199,7 +199,7 @@ where
                 if !self.accepts_default(&table.default.policy) {
                     word.load_state().err()?;
                 }
-                match decide_request(gcra, word, request, lost_at.take(), None, time) {
+                match decide_request(gcra, word, &(), request, lost_at.take(), None, time) {
                     Ok(decision) => {
                         return Some(decision.map(|reservation| {
                             self.create_inline_grant(reservation, request.permits, sequence)
@@ -247,7 +247,7 @@ where
             }
             let word =
                 slot.as_ref().map_or(&new_word, |(table, index)| table.slots.get_word(*index));
-            if let Ok(decision) = decide_request(gcra, word, request, None, None, time) {
+            if let Ok(decision) = decide_request(gcra, word, &(), request, None, None, time) {
                 let grant = self.create_inline_grant(decision?, request.permits, shard.sequence);
                 if let (None, Ok(observed)) = (&slot, new_word.load_state()) {
                     shard.insert_key(

@@ -145,7 +145,7 @@ where
         let fits = match default.as_gcra().zip(word.load_state().ok()) {
             Some((gcra, observed)) => {
                 self.accepts_default(default)
-                    && gcra.fits_now(word, observed.get_value(), now, permits)
+                    && gcra.fits_now(&(), observed.get_value(), now, permits)
             }
             None => table.get_entry(index).is_some_and(|entry| {
                 entry.store.fits_now(permits, now) && self.accepts_entry(entry, true, &time)

@@ -10,7 +10,6 @@ use crate::algorithm::{Origin, Request};
 use crate::clock::{Clock, DefaultClock, Timeline};
 use crate::outcome::{Denied, Grant};
 use crate::policy::{ConstPolicy, Policy};
-use crate::state::AtomicState;
 use crate::store::member::MemberStore;
 use crate::store::{Members, ReadTime, Store, Stored, create_state_id};
 use crate::sync::const_fn;
@@ -81,7 +80,7 @@ impl<P: ConstPolicy, C> Limiter<P, C> {
             ///     Limiter::const_with_clock(TokenBucket::new(Rate::per_second(10)), StdClock);
             /// ```
             pub const fn const_with_clock(policy: P, clock: C) -> Self {
-                let members = MemberStore::new(policy, AtomicState::new(0), true);
+                let members = MemberStore::new(policy, 0, (), true);
     Self::from_store(Store::new(members, 0, 0), Timeline::from_zero(clock))
             }
         }

@@ -20,7 +20,6 @@ use crate::limiter::backend::Backend;
 use crate::outcome::{Denied, Grant, NEVER, RECEIPT_BITS};
 use crate::policy::Policy;
 use crate::rate::SECOND;
-use crate::state::AtomicState;
 use crate::store::Members;
 use crate::sync::lock_mutex;
 use crate::wait::keyed::KeyQueues;
@@ -387,13 +386,7 @@ impl KeyCall {
                 _ if self.permits > member.max_permits => ReadyTime::new(NEVER),
                 PolicyParameters::Gcra(gcra) => {
                     let word = gcra.get_initial_arrival_time(now, debt);
-                    gcra.get_ready_time(
-                        &AtomicState::new(0),
-                        word,
-                        now,
-                        queued_permits,
-                        self.permits,
-                    )
+                    gcra.get_ready_time(&(), word, now, queued_permits, self.permits)
                 }
                 _ => {
                     let cycle_count = (debt

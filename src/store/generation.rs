@@ -2,7 +2,7 @@
 
 use super::member::{Parameters, StateOf};
 use crate::algorithm::{Algorithm, Decision, Request, Times};
-use crate::state::{ObservedState, Retired, UpdateError, back_off};
+use crate::state::{AtomicState, ObservedState, Retired, UpdateError, back_off};
 use crate::sync::const_fn;
 #[cfg(feature = "std")]
 use {super::migration::Migration, crate::sync::OnceBox};
@@ -10,6 +10,7 @@ use {super::migration::Migration, crate::sync::OnceBox};
 /// One policy and its state. A migration retires it and builds its successor.
 #[repr(C)]
 pub struct Generation<P: Parameters> {
+    pub word: AtomicState,
     pub state: StateOf<P>,
     pub policy: P,
     #[cfg(feature = "std")]
@@ -18,8 +19,9 @@ pub struct Generation<P: Parameters> {
 
 impl<P: Parameters> Generation<P> {
     const_fn! {
-        pub const fn new(policy: P, state: StateOf<P>) -> Self {
+        pub const fn new(policy: P, word: u64, state: StateOf<P>) -> Self {
             Self {
+                word: AtomicState::new(word),
                 state,
                 policy,
                 #[cfg(feature = "std")]
@@ -37,8 +39,7 @@ impl<P: Parameters> Generation<P> {
         time: &impl Fn() -> u64,
     ) -> Result<Decision, AttemptError> {
         let Self { state, policy, .. } = self;
-        let mut observed =
-            P::Algorithm::get_word(state).load_state().map_err(|Retired| AttemptError::Retired)?;
+        let mut observed = self.word.load_state().map_err(|Retired| AttemptError::Retired)?;
         let now = time();
         if now < paused_until || expected_policy.is_some_and(|expected| expected != policy) {
             return Err(AttemptError::Undecided(None));
@@ -58,7 +59,7 @@ impl<P: Parameters> Generation<P> {
 
     #[inline(always)]
     pub(super) fn fits_now(&self, permits: u64, now: u64) -> Result<bool, Retired> {
-        let word = P::Algorithm::get_word(&self.state).load_state()?.get_value();
+        let word = self.word.load_state()?.get_value();
         Ok(self.policy.get_algorithm().fits_now(&self.state, word, now, permits))
     }
 
@@ -71,7 +72,7 @@ impl<P: Parameters> Generation<P> {
             &mut ObservedState<'_>,
         ) -> Result<T, UpdateError>,
     ) -> Result<T, UpdateError> {
-        P::Algorithm::get_word(&self.state).update_state(
+        self.word.update_state(
             #[inline(always)]
             |observed| attempt(self.policy.get_algorithm(), &self.state, observed),
         )
@@ -100,6 +101,7 @@ impl AttemptError {
 #[inline(always)]
 pub fn decide_request<A: Algorithm>(
     algorithm: &A,
+    word: &AtomicState,
     state: &A::State,
     request: Request,
     mut lost_at: Option<u64>,
@@ -110,7 +112,7 @@ pub fn decide_request<A: Algorithm>(
     if has_backed_off {
         back_off();
     }
-    A::get_word(state).update_state(
+    word.update_state(
         #[inline(always)]
         |observed| {
             let reused_reading =

@@ -103,9 +103,9 @@ pub struct MemberStore<P: Parameters> {
 
 impl<P: Parameters> MemberStore<P> {
     const_fn! {
-        pub const fn new(policy: P, state: StateOf<P>, _is_cacheable: bool) -> Self {
+        pub const fn new(policy: P, word: u64, state: StateOf<P>, _is_cacheable: bool) -> Self {
             Self {
-                first: Generation::new(policy, state),
+                first: Generation::new(policy, word, state),
                 #[cfg(feature = "std")]
                 successors: OnceBox::new(),
                 #[cfg(feature = "std")]
@@ -202,9 +202,10 @@ impl<P: Parameters> MemberStore<P> {
     fn reserve_locked(&self, request: Request, time: ReadTime<'_>) -> Stored<Decision> {
         let mut ledger = lock_mutex(&self.ledger);
         loop {
-            match self.with_generation(&time, |Generation { policy, state, .. }| {
+            match self.with_generation(&time, |Generation { policy, word, state, .. }| {
                 decide_request(
                     policy.get_algorithm(),
+                    word,
                     state,
                     request,
                     None,
@@ -230,8 +231,16 @@ impl<P: Parameters> MemberStore<P> {
         match self.with_generation(
             time,
             #[inline(always)]
-            |Generation { policy, state, .. }| {
-                decide_request(policy.get_algorithm(), state, request, lost_at.take(), None, time)
+            |Generation { policy, word, state, .. }| {
+                decide_request(
+                    policy.get_algorithm(),
+                    word,
+                    state,
+                    request,
+                    lost_at.take(),
+                    None,
+                    time,
+                )
             },
         ) {
             Ok(decision) => Ok(decision),
@@ -251,11 +260,8 @@ impl<P: Parameters> Members for MemberStore<P> {
     #[inline]
     fn create_members(policy: &P, now: u64, origin: &dyn Fn(usize) -> Origin) -> Self {
         let origin = origin(0);
-        Self::new(
-            *policy,
-            policy.get_algorithm().create_state(now, origin),
-            matches!(origin, Origin::Limiter),
-        )
+        let (word, state) = policy.get_algorithm().create_state(now, origin);
+        Self::new(*policy, word, state, matches!(origin, Origin::Limiter))
     }
 
     #[inline(always)]

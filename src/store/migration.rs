@@ -50,16 +50,16 @@ impl<P: Parameters> Generation<P> {
     fn complete_migration(&self, time: ReadTime<'_>) -> Stored<&(Link<P>, u64)> {
         let Migration { policy, edit, result } = self.migration.get().ok_or(Retired)?;
         Ok(result.get_or_init(|| {
-            let word = P::Algorithm::get_word(&self.state).retire_state();
+            let word = self.word.retire_state();
             let now = time();
-            let state = self.policy.get_algorithm().migrate_state(
+            let (word, state) = self.policy.get_algorithm().migrate_state(
                 &self.state,
                 word,
                 now,
                 policy.get_algorithm(),
                 *edit,
             );
-            Box::new((Link(RwLock::new(Some(Arc::new(Self::new(*policy, state))))), now))
+            Box::new((Link(RwLock::new(Some(Arc::new(Self::new(*policy, word, state))))), now))
         }))
     }
 }
@@ -173,7 +173,7 @@ impl<P: Parameters> Successors<P> {
     ) -> Stored<u64> {
         let current = self.load_current();
         let current = current.as_deref().unwrap_or(first);
-        P::Algorithm::get_word(&current.state).load_state()?;
+        current.word.load_state()?;
         let policy = *policy.unwrap_or(&current.policy);
         current
             .migration

@@ -49,7 +49,7 @@ impl SlidingLog {
         now: u64,
         next: &Self,
         edit: Edit,
-    ) -> Ring {
+    ) -> (u64, Ring) {
         let (snapshot, period) = (ring.load_snapshot(word), self.rate.period);
         let retention = ring.retention.max(next.rate.period);
         let mut batches =
@@ -113,12 +113,14 @@ impl SlidingLog {
         }
         let convert_expiry = |expiry: u64| (expiry + next.rate.period).saturating_sub(period);
         batches.iter_mut().for_each(|batch| batch.expires_at = convert_expiry(batch.expires_at));
-        Ring {
+        let (word, successor) = Ring::new(next.rate, capacity, &batches, ring.grows_on_demand);
+        let successor = Ring {
             retention,
             min_due: ring.min_due.max(last_dropped_expiry),
             min_refundable_due,
             overwritten_until: convert_expiry(overwritten_until).min(overwritten_until),
-            ..Ring::new(next.rate, capacity, &batches, ring.grows_on_demand)
-        }
+            ..successor
+        };
+        (word, successor)
     }
 }

@@ -60,9 +60,8 @@ impl<P: Parameters> EvictableMember for MemberStore<P> {
 
     fn evict_state(&self, now: u64, pause_end: &dyn Fn() -> u64) -> Debt {
         let _ledger = lock_mutex(&self.ledger);
-        let debt = self.with_generation(&|| now, |Generation { policy, state, .. }| {
+        let debt = self.with_generation(&|| now, |Generation { policy, word, state, .. }| {
             // No migration is in progress, since the lock is held.
-            let word = P::Algorithm::get_word(state);
             word.load_state()?;
             Ok(policy.get_algorithm().get_debt(state, word.retire_state(), now, pause_end()))
         });
@@ -73,7 +72,7 @@ impl<P: Parameters> EvictableMember for MemberStore<P> {
         let _ledger = lock_mutex(&self.ledger);
         // An evicted generation is the one that is retired without a migration.
         let _always_found = self.with_generation(&|| 0, |generation| {
-            let word = P::Algorithm::get_word(&generation.state);
+            let word = &generation.word;
             generation
                 .migration
                 .get()
@@ -84,7 +83,7 @@ impl<P: Parameters> EvictableMember for MemberStore<P> {
     }
 
     fn import_word(&self, word: u64) {
-        P::Algorithm::get_word(&self.first.state).restore_state(word);
+        self.first.word.restore_state(word);
     }
 
     fn import_ledger(&self, ledger: &BucketLedger) {
