@@ -34,7 +34,7 @@ MUTANTS = [
     Mutant("an eviction that does not retire the word", "keyed::bucket_eviction", "state.rs",
            "self.compare_and_swap(self.value | RETIRED)", "self.compare_and_swap(self.value)"),
     Mutant("a refusal on a reading from before a lost race", "racing_clock", "store/generation.rs",
-           "Ok(Err(_)) if reused_reading.is_some() =>", "Ok(Err(_)) if false =>"),
+           "Ok(Err(_)) if reused_timestamp.is_some() =>", "Ok(Err(_)) if false =>"),
     Mutant("a batch that only its sealer writes", "suspended_thread", "algorithm/sliding_log.rs",
            "observed.swap_state(observed.get_value() | SEALED)?;",
            "observed.swap_state(observed.get_value() | SEALED)?; } else { return Ok(());"),

@@ -88,7 +88,7 @@ pub use rate::Rate;
 pub use {
     clock::{StdClock, Timer},
     limiter::ShardedLimiter,
-    limiter::backend::{RateLimiter, SyncRateLimiter},
+    limiter::erased::{RateLimiter, SyncRateLimiter},
     limiter::multi::{acquire_all, try_acquire_all},
     policy::AdjustablePolicy,
 };

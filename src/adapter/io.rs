@@ -10,8 +10,10 @@ use std::sync::Arc;
 
 use crate::SyncRateLimiter;
 use crate::algorithm::{QuotaStatus, Request};
-use crate::limiter::backend::Backend;
-use crate::outcome::Denied;
+use crate::limiter::erased::get_limit;
+use crate::limiter::limit::{Limit, charge_permits, settle_grant};
+use crate::limiter::waiting::{acquire_blocking, try_bypass_queue};
+use crate::outcome::{Denied, NEVER};
 
 /// A policy without a burst gets chunks of about this many nanoseconds of its rate.
 const PACED_CHUNK_NANOS: u64 = 10_000_000;
@@ -71,19 +73,17 @@ impl<T, L: SyncRateLimiter> ThrottledIo<'_, T, L> {
 }
 
 /// How many bytes of a buffer of `length` to move at once.
-fn get_chunk_length(backend: &dyn Backend, length: usize) -> usize {
-    let QuotaStatus { limit, remaining, .. } = backend.load_quota();
-    if length as u64 <= remaining.max(limit / 2) {
+fn get_chunk_length(limit: &dyn Limit, length: usize) -> usize {
+    let QuotaStatus { limit: burst, remaining, .. } = limit.get_quota();
+    if length as u64 <= remaining.max(burst / 2) {
         return length;
     }
-    if limit > 1 {
+    if burst > 1 {
         // Half the burst, so that what is earned while the timer is late is not lost.
-        return remaining.max(limit / 2) as usize;
+        return remaining.max(burst / 2) as usize;
     }
-    let get_ready_time = |permits| backend.get_ready_time(permits, 1).1.ready_at;
-    if get_ready_time(0) != crate::outcome::NEVER
-        && backend.get_ready_time(0, 2).1.ready_at == crate::outcome::NEVER
-    {
+    let get_ready_time = |permits| limit.get_ready_time(permits, 1).1.ready_at;
+    if get_ready_time(0) != NEVER && limit.get_ready_time(0, 2).1.ready_at == NEVER {
         return 1;
     }
     let duration = get_ready_time(length as u64 + 1).saturating_sub(get_ready_time(1)).max(1);
@@ -97,12 +97,12 @@ fn to_io_error(denied: Denied) -> io::Error {
 
 impl<T: Read, L: SyncRateLimiter> Read for ThrottledIo<'_, T, L> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let backend = self.limiter.as_backend();
-        let chunk_length = get_chunk_length(backend, buffer.len());
+        let limit = get_limit(&self.limiter);
+        let chunk_length = get_chunk_length(limit, buffer.len());
         let byte_count = self.io.read(&mut buffer[..chunk_length])?;
         // The bytes cannot be put back, so a refusal becomes debt.
-        if backend.block_for_permits(byte_count as u64).is_err() {
-            backend.settle_charge(&crate::Grant::EMPTY, byte_count as u64);
+        if acquire_blocking(limit, byte_count as u64, NEVER).is_err() {
+            charge_permits(limit, None, byte_count as u64);
         }
         Ok(byte_count)
     }
@@ -110,16 +110,19 @@ impl<T: Read, L: SyncRateLimiter> Read for ThrottledIo<'_, T, L> {
 
 impl<T: Write, L: SyncRateLimiter> Write for ThrottledIo<'_, T, L> {
     fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
-        let backend = self.limiter.as_backend();
-        let (grant, chunk_length) = match try_reserve_buffer(backend, buffer.len()) {
+        let limit = get_limit(&self.limiter);
+        let (grant, chunk_length) = match try_reserve_buffer(limit, buffer.len()) {
             Some(grant) => (grant, buffer.len()),
             None => {
-                let chunk_length = get_chunk_length(backend, buffer.len());
-                (backend.block_for_permits(chunk_length as u64).map_err(to_io_error)?, chunk_length)
+                let chunk_length = get_chunk_length(limit, buffer.len());
+                (
+                    acquire_blocking(limit, chunk_length as u64, NEVER).map_err(to_io_error)?,
+                    chunk_length,
+                )
             }
         };
         let result = self.io.write(&buffer[..chunk_length]);
-        backend.settle_charge(&grant, *result.as_ref().unwrap_or(&0) as u64);
+        settle_grant(limit, &grant, *result.as_ref().unwrap_or(&0) as u64);
         result
     }
 
@@ -129,12 +132,8 @@ impl<T: Write, L: SyncRateLimiter> Write for ThrottledIo<'_, T, L> {
 }
 
 /// The permits for a whole buffer, if they are there and nobody is waiting.
-fn try_reserve_buffer(backend: &dyn Backend, length: usize) -> Option<crate::Grant> {
-    if length == 0 {
-        return Some(crate::Grant::EMPTY);
-    }
-    let request = Request { is_divisible: true, ..Request::new(length as u64, 0) };
-    if backend.has_waiters() { None } else { backend.reserve_request(request).ok() }
+fn try_reserve_buffer(limit: &dyn Limit, length: usize) -> Option<crate::Grant> {
+    try_bypass_queue(limit, Request::divisible(length as u64))
 }
 
 #[cfg(feature = "tokio")]
@@ -146,7 +145,9 @@ mod async_io {
 
     use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-    use super::{ThrottledIo, get_chunk_length, to_io_error, try_reserve_buffer};
+    use super::{
+        ThrottledIo, get_chunk_length, get_limit, settle_grant, to_io_error, try_reserve_buffer,
+    };
     use crate::RateLimiter;
     use crate::adapter::permit::PermitWait;
 
@@ -166,18 +167,18 @@ mod async_io {
             buffer: &mut ReadBuf<'_>,
         ) -> Poll<io::Result<()>> {
             let ThrottledIo { io, limiter, async_state: state, .. } = self.get_mut();
-            let backend = limiter.as_backend();
+            let limit = get_limit(limiter);
             if state.held_bytes.is_empty() {
                 let start = buffer.filled().len();
                 ready!(Pin::new(io).poll_read(context, buffer))?;
-                if try_reserve_buffer(backend, buffer.filled().len() - start).is_some() {
+                if try_reserve_buffer(limit, buffer.filled().len() - start).is_some() {
                     return Poll::Ready(Ok(()));
                 }
                 state.held_bytes.extend(&buffer.filled()[start..]);
                 buffer.set_filled(start);
             }
             if state.paid_count == 0 {
-                let chunk_length = get_chunk_length(backend, state.held_bytes.len());
+                let chunk_length = get_chunk_length(limit, state.held_bytes.len());
                 let grant =
                     ready!(state.read_wait.poll_grant(limiter, chunk_length as u64, context));
                 state.paid_count = grant.map_err(to_io_error)?.get_permits() as usize;
@@ -198,15 +199,15 @@ mod async_io {
             buffer: &[u8],
         ) -> Poll<io::Result<usize>> {
             let ThrottledIo { io, limiter, async_state: state, .. } = self.get_mut();
-            let backend = limiter.as_backend();
-            let grant = match try_reserve_buffer(backend, buffer.len()) {
+            let limit = get_limit(limiter);
+            let grant = match try_reserve_buffer(limit, buffer.len()) {
                 Some(grant) => {
                     // A wait that the queue has granted meanwhile is refunded.
                     state.write_wait = PermitWait::default();
                     grant
                 }
                 None => {
-                    let chunk_length = get_chunk_length(backend, buffer.len());
+                    let chunk_length = get_chunk_length(limit, buffer.len());
                     ready!(state.write_wait.poll_grant(limiter, chunk_length as u64, context))
                         .map_err(to_io_error)?
                 }
@@ -214,7 +215,8 @@ mod async_io {
             let result = Pin::new(io)
                 .poll_write(context, &buffer[..buffer.len().min(grant.get_permits() as usize)]);
             // A writer that is not ready holds no permits.
-            backend.settle_charge(
+            settle_grant(
+                limit,
                 &grant,
                 if let Poll::Ready(Ok(byte_count)) = result { byte_count as u64 } else { 0 },
             );

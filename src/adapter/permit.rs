@@ -4,6 +4,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use crate::RateLimiter;
+use crate::algorithm::Request;
+use crate::limiter::erased::{get_limit, get_timed_store};
+use crate::limiter::waiting::try_bypass_queue;
 use crate::outcome::{Denied, Grant, NEVER};
 use crate::wait::BoxFuture;
 use crate::wait::waiter::{poll_budget, wait_in_queue};
@@ -24,10 +27,7 @@ impl<'a> PermitWait<'a> {
     ) -> Poll<Result<Grant, Denied>> {
         if self.0.is_none() {
             ready!(poll_budget(context));
-            let backend = limiter.as_backend();
-            if !backend.has_waiters()
-                && let Ok(grant) = backend.reserve_now(permits)
-            {
+            if let Some(grant) = try_bypass_queue(get_limit(limiter), Request::new(permits, 0)) {
                 return Poll::Ready(Ok(grant));
             }
         }
@@ -44,7 +44,7 @@ impl<'a> PermitWait<'a> {
         let future = self.0.get_or_insert_with(|| {
             let limiter = Arc::clone(limiter);
             let wait = async move {
-                wait_in_queue(limiter.as_timed_backend(), permits, NEVER, false)
+                wait_in_queue(get_timed_store(&limiter), permits, NEVER, false)
                     .await
                     .map(|timed| timed.grant)
             };
@@ -72,12 +72,12 @@ impl<'a> PermitWait<'a> {
         while let Err(denied) = ready!(self.poll_grant(limiter, 1, context)) {
             let limiter = Arc::clone(limiter);
             self.0 = Some(std::sync::Mutex::new(Box::pin(async move {
-                let backend = limiter.as_timed_backend();
+                let store = get_timed_store(&limiter);
                 if denied == Denied::FOREVER {
                     std::future::pending::<()>().await;
                 }
-                backend.sleep_until(backend.read_time().saturating_add(denied.wait)).await;
-                wait_in_queue(backend, 1, NEVER, false).await.map(|timed| timed.grant)
+                store.sleep_until(store.read_time().saturating_add(denied.wait)).await;
+                wait_in_queue(store, 1, NEVER, false).await.map(|timed| timed.grant)
             })));
         }
         Poll::Ready(())

@@ -57,8 +57,6 @@ impl Algorithm for Gcra {
     type State = ();
     type Ledger = BucketLedger;
 
-    const IS_INLINE: bool = true;
-
     #[inline]
     fn create_state(&self, now: u64, origin: Origin) -> (u64, ()) {
         let arrival_time = match (origin, self.kind) {

@@ -25,9 +25,9 @@ use crate::state::{ObservedState, UpdateError};
 pub const HORIZON: u64 = 26 * YEAR;
 
 /// The outcome of an attempt that reached a decision.
-pub type Decision = Result<Reservation, Denied>;
+pub type Decision<T = Reservation> = Result<T, Denied>;
 
-/// A request for at least one permit.
+/// An algorithm is never given a request for no permits.
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
     pub permits: u64,
@@ -44,6 +44,32 @@ impl Request {
     #[inline(always)]
     pub const fn new(permits: u64, max_wait: u64) -> Self {
         Self { permits, max_wait, not_before: 0, as_of: None, is_divisible: false }
+    }
+
+    #[inline(always)]
+    pub const fn divisible(permits: u64) -> Self {
+        Self { is_divisible: true, ..Self::new(permits, 0) }
+    }
+
+    /// The request as one part of several, which all fall due `wait` after `now`.
+    #[inline(always)]
+    pub const fn delay_by(self, now: u64, wait: u64) -> Self {
+        let not_before = if wait == 0 { 0 } else { now.saturating_add(wait) };
+        Self { max_wait: wait, not_before, as_of: Some(now), ..self }
+    }
+
+    /// Whether the permits say it all, so that a fast path can decide it.
+    #[inline(always)]
+    pub const fn is_immediate(&self) -> bool {
+        self.max_wait == 0 && self.not_before == 0 && !self.is_divisible
+    }
+
+    #[inline(always)]
+    pub fn get_time(&self, time: impl Fn() -> u64) -> u64 {
+        match self.as_of {
+            Some(now) => now,
+            None => time(),
+        }
     }
 }
 
@@ -223,11 +249,10 @@ pub trait Algorithm: Copy + Send + Sync + 'static {
     type State: Send + Sync + 'static;
     type Ledger: Ledger;
 
-    /// Whether an attempt after a conflict may reuse the last reading of the clock.
-    const REUSES_READING: bool = true;
-
-    /// Whether [`as_gcra`](Self::as_gcra) returns the algorithm.
-    const IS_INLINE: bool = false;
+    /// Whether an attempt after a conflict may reuse the last timestamp.
+    fn reuses_timestamp(&self) -> bool {
+        true
+    }
 
     /// Returns the word's first value too.
     fn create_state(&self, now: u64, origin: Origin) -> (u64, Self::State);

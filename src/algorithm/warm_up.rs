@@ -312,8 +312,10 @@ impl Algorithm for WarmUp {
     type State = WarmUpState;
     type Ledger = ();
 
-    // A refusal sets `REFUSED`, so it must not come from a stale reading.
-    const REUSES_READING: bool = false;
+    // A refusal sets `REFUSED`, so it must not come from a stale timestamp.
+    fn reuses_timestamp(&self) -> bool {
+        false
+    }
 
     fn create_state(&self, _: u64, origin: Origin) -> (u64, WarmUpState) {
         let start = if let Origin::Key(debt) = origin { debt.repaid_at.min(END) } else { 0 };

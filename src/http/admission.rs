@@ -164,7 +164,7 @@ impl Admission {
                 true,
                 &charge.key.local,
             );
-            handle.as_backend().settle_charge(grant, actual_permits);
+            crate::limiter::limit::settle_grant(handle.as_backend(), grant, actual_permits);
         }
         (!pending.is_empty()).then(|| {
             Box::pin(async move {
@@ -204,7 +204,7 @@ impl<'a> AdmissionBuilder<'a> {
                 rule.record_wait(self.delay);
             }
             let load_status = || {
-                (!rule.state.is_remote()).then(|| member.select_local().as_backend().load_quota())
+                (!rule.state.is_remote()).then(|| member.select_local().as_backend().get_quota())
             };
             if needs_status
                 && !rule.source.dry_run

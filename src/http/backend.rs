@@ -10,8 +10,7 @@ use crate::algorithm::{
     PolicyParameters, QuotaStatus, gcra::Gcra, sliding_log::SlidingLog, warm_up::WarmUp,
 };
 use crate::keyed::{KeyHandle, KeyHasher, KeyedLimiter};
-use crate::limiter::access::StoreAccess;
-use crate::limiter::backend::TimedBackend;
+use crate::limiter::limit::Limit;
 use crate::outcome::Denied;
 #[cfg(feature = "redis")]
 use crate::redis::{
@@ -80,7 +79,9 @@ macro_rules! declare_algorithms {
 
         impl MemberHandle<'_> {
             #[inline]
-            pub fn as_backend(&self) -> &dyn TimedBackend {
+            pub fn as_backend(&self) -> &dyn Limit {
+ match self { $(Self::$algorithm(handle) => handle,)+ } }
+ pub fn as_limiter(&self) -> &dyn crate::RateLimiter {
                 match self {
                     $(Self::$algorithm(handle) => handle,)+
                 }
@@ -106,7 +107,7 @@ macro_rules! declare_algorithms {
                 match parameters {
                     $(PolicyParameters::$algorithm(policy) => {
                         let limiter = self.members[0].$field.get_or_init(|| self.create_limiter(*policy));
-                        if is_default && <$algorithm as crate::algorithm::Algorithm>::IS_INLINE {
+                        if is_default && crate::algorithm::Algorithm::as_gcra(policy).is_some() {
                             limiter.select_key(key).try_acquire_with_status(permits, needs_status)
                         } else {
                             try_acquire_entry(limiter, (!is_default).then_some(policy), key, permits, needs_status)
@@ -297,7 +298,7 @@ impl RuleState {
         let rate = crate::Rate::per_second(1);
         let bucket = crate::TokenBucket::new(rate);
         let policies = [
-            RemotePolicy::new(*crate::store::member::Parameters::get_algorithm(&bucket)),
+            RemotePolicy::new(*crate::store::generation::SinglePolicy::get_algorithm(&bucket)),
             RemotePolicy::new(SlidingLog { rate }),
         ];
         let backends = (0..MAX_RATE_COUNT).flat_map(|index| {

@@ -425,9 +425,10 @@ fn start_bursty_members_empty(rule: &CompiledRule) {
         if matches!(member.parameters, PolicyParameters::Gcra(gcra) if matches!(gcra.kind, BucketKind::Bursty { .. }))
         {
             let handle = rule.state.select_local(index, &member.parameters, true, &0);
-            handle.as_backend().settle_charge(
-                &crate::Grant::EMPTY,
-                handle.as_backend().load_quota().remaining.saturating_sub(1),
+            crate::limiter::limit::charge_permits(
+                handle.as_backend(),
+                None,
+                handle.as_backend().get_quota().remaining.saturating_sub(1),
             );
         }
     }

@@ -17,7 +17,6 @@ use super::rule::KeyKind;
 use crate::algorithm::QuotaStatus;
 use crate::limiter::multi::{Charge, reserve_charges, wait_for_charges};
 use crate::outcome::{Denied, Grant};
-use crate::wait::joint::JointLimit;
 
 /// A decision, before its response is made.
 pub(super) enum Outcome {
@@ -314,13 +313,12 @@ impl CompiledRules {
             return self.decide_remotely(charges, &members).await;
         }
         let handles: Vec<_> = members.iter().map(MemberCharge::select_local).collect();
-        let backends: Vec<_> = handles.iter().map(MemberHandle::as_backend).collect();
-        let limits: Vec<_> = members
-            .iter()
-            .zip(&backends)
-            .map(|(member, backend)| create_joint_limit(member, *backend))
+        let requests: Vec<_> = (members.iter().zip(&handles))
+            .map(|(member, handle)| {
+                (handle.as_limiter(), member.charge.permits, member.rule.source.max_wait)
+            })
             .collect();
-        match wait_for_charges(&backends, &limits).await {
+        match wait_for_charges(&requests).await {
             Ok(grants) => {
                 let delay = grants.iter().map(|grant| grant.delay).max().unwrap_or(0);
                 self.admit_locally(
@@ -355,13 +353,6 @@ impl CompiledRules {
     }
 }
 
-fn create_joint_limit<'a>(
-    member: &MemberCharge<'_>,
-    store: &'a dyn crate::wait::TimedStore,
-) -> JointLimit<'a> {
-    JointLimit { store, permits: member.charge.permits, timeout: member.rule.source.max_wait }
-}
-
 fn reserve_local_members(
     members: &[MemberCharge<'_>],
     max_wait: u64,
@@ -382,11 +373,11 @@ fn reserve_local_members(
 
 #[cfg(feature = "redis")]
 mod remote {
-    use super::{MemberCharge, MemberGrants, create_joint_limit};
+    use super::{MemberCharge, MemberGrants};
     use crate::outcome::{Denied, Grant};
     use crate::redis::operations::{CancellableReservation, KeyCalls};
     use crate::wait::QueueStore;
-    use crate::wait::joint::acquire_jointly;
+    use crate::wait::joint::{JointLimit, acquire_jointly};
 
     /// Charges every member but one in one script call, which it queues before it returns.
     pub fn reserve_members(
@@ -435,7 +426,11 @@ mod remote {
         let limits: Vec<_> = members
             .iter()
             .zip(&keys)
-            .map(|(member, key)| create_joint_limit(member, key))
+            .map(|(member, store)| JointLimit {
+                store,
+                permits: member.charge.permits,
+                timeout: member.rule.source.max_wait,
+            })
             .collect();
         let grants = acquire_jointly(&limits, |skipped_index, max_wait| {
             let reserving = reserve_members(members, skipped_index, max_wait);

@@ -10,7 +10,6 @@ use super::RequestHead;
 use crate::algorithm::PolicyParameters;
 use crate::outcome::to_nanos;
 use crate::policy::Policy;
-use crate::store::Members;
 
 pub(super) type Extractor<T> = Arc<dyn Fn(&RequestHead<'_>) -> T + Send + Sync>;
 
@@ -18,7 +17,7 @@ pub(super) type Extractor<T> = Arc<dyn Fn(&RequestHead<'_>) -> T + Send + Sync>;
 pub(super) type PolicyList = SmallVec<[PolicyParameters; 1]>;
 
 pub(super) fn list_members<P: Policy>(policy: P) -> PolicyList {
-    (0..P::Members::COUNT).map(|index| policy.get_parameters(index)).collect()
+    (0..P::COUNT).map(|index| policy.get_parameters(index)).collect()
 }
 
 /// What a rule counts requests by. The default is one count for everybody.

@@ -1,6 +1,7 @@
 //! How a key's handle reaches a decision: one inlined attempt, then retries, then the shard's lock.
 
 use std::borrow::Borrow;
+use std::cell::Cell;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,15 +11,33 @@ use super::entry::{KeyEntry, PINNED_POLICY, SUPPLIED_POLICY};
 use super::shard::ShardTable;
 use super::table::{NewState, ShardGuard};
 use crate::algorithm::gcra::Gcra;
-use crate::algorithm::{Algorithm, Request, Reservation, Times};
+use crate::algorithm::{Algorithm, Decision, Request, Reservation, Times};
 use crate::clock::Clock;
 #[cfg(feature = "http")]
-use crate::limiter::access::StoreAccess;
+use crate::limiter::limit::Limit;
 use crate::outcome::{Denied, Grant};
 use crate::policy::Policy;
-use crate::state::{AtomicState, UpdateError};
-use crate::store::generation::decide_request;
-use crate::store::{Members, ReadTime, Stored};
+use crate::state::{AtomicState, Retired, UpdateError};
+use crate::store::ReadTime;
+use crate::store::generation::{Attempt, reserve_with_retries};
+
+#[inline]
+fn reserve_inline(
+    gcra: &Gcra,
+    word: &AtomicState,
+    request: Request,
+    conflict_timestamp: Option<u64>,
+    time: &impl Fn() -> u64,
+) -> Result<Decision, UpdateError> {
+    reserve_with_retries(
+        gcra,
+        word,
+        request,
+        conflict_timestamp,
+        time,
+        |observed, times, request| gcra.try_reserve(&(), observed, times, request, None),
+    )
+}
 
 impl<K, Q, P, C, S> KeyHandle<'_, K, Q, P, C, S>
 where
@@ -50,9 +69,7 @@ where
     ) -> bool {
         match &self.policy {
             _ if entry.get_policy_version() == PINNED_POLICY => true,
-            Some(policy) => {
-                entry.store.members.get_policy(time).is_ok_and(|current| current == *policy)
-            }
+            Some(policy) => entry.store.get_policy(time).is_ok_and(|current| current == *policy),
             None => !is_charge || entry.get_policy_version() != SUPPLIED_POLICY,
         }
     }
@@ -69,7 +86,8 @@ where
         if shard.find_slot(self.hash, self.key).is_none() {
             let entry =
                 shard.create_entry((self.hash, self.key), self.policy.as_ref(), now, &debts);
-            let _never_evicted = entry.store.pause_until(now.saturating_add(paused_for), &|| now);
+            let pause = crate::store::settlement::Adjustment::Pause { duration: paused_for };
+            let _never_evicted = entry.store.apply_adjustment(pause, &|| now);
             shard.insert_key(self.hash, self.key.to_owned(), NewState::Boxed(Arc::new(entry)), now);
         }
     }
@@ -81,16 +99,18 @@ where
     /// One attempt on a known key, then the rest out of line. After a grant from an inline word,
     /// `observe` may get the algorithm, the new word and the time.
     #[inline(always)]
-    pub(super) fn try_acquire_observed(
+    pub(super) fn reserve_observed(
         &self,
-        permits: u64,
-        time: impl Fn() -> u64,
+        request: &Request,
         observe: impl FnOnce(&Gcra, u64, u64),
     ) -> Result<Grant, Denied> {
         let keys = &self.limiter.table;
-        let (mut lost_at, mut is_known) = (None, true);
-        if let Some(table) = keys.tables.load_cell(keys.get_shard_index(self.hash)) {
-            if !P::IS_INLINE || self.policy.is_some() {
+        let (mut conflict_timestamp, mut has_slot) = (None, true);
+        if request.permits > 0
+            && request.is_immediate()
+            && let Some(table) = keys.tables.load_cell(keys.get_shard_index(self.hash))
+        {
+            if self.expects_entry(&table) {
                 table.prefetch_entries(self.hash);
             }
             let slot = table.slots.find_key(
@@ -98,28 +118,43 @@ where
                 #[inline(always)]
                 |stored| stored.borrow() == self.key,
             );
-            is_known = slot.is_some();
+            has_slot = slot.is_some();
             if let Some((_, word)) = slot
                 && let Some(gcra) = table.default.policy.as_gcra()
                 && let Ok(mut observed) = word.load_state()
             {
-                let now = time();
+                let now = request.get_time(
+                    #[inline(always)]
+                    || self.limiter.timeline.read_time(),
+                );
                 if now < keys.next_sweep_at.load(Relaxed)
                     && self.accepts_default(&table.default.policy)
                 {
                     let sequence = table.sequence.load(Relaxed);
-                    let request = Request::new(permits, 0);
-                    match gcra.try_reserve(&(), &mut observed, Times::new(now), request, None) {
+                    match gcra.try_reserve(
+                        &(),
+                        &mut observed,
+                        Times::new(now),
+                        Request::new(request.permits, 0),
+                        None,
+                    ) {
                         Ok(Ok(reservation)) => {
                             observe(gcra, observed.get_value(), now);
-                            return Ok(self.create_inline_grant(reservation, permits, sequence));
+                            return Ok(self.create_inline_grant(
+                                reservation,
+                                request.permits,
+                                sequence,
+                            ));
                         }
                         Ok(Err(denied)) => return Err(denied),
-                        Err(_) => lost_at = Some(now),
+                        Err(error) => {
+                            conflict_timestamp = (error == UpdateError::Conflict).then_some(now)
+                        }
                     }
                 }
             } else if let Some((index, _)) = slot
-                && let Some((decision, now)) = self.try_entry_once(&table, index, permits, time)
+                && self.expects_entry(&table)
+                && let Some((decision, now)) = self.try_entry_once(&table, index, request)
             {
                 drop(table);
                 self.limiter.sweep_if_due(now);
@@ -127,7 +162,13 @@ where
             }
         }
         // A copy, so that the handle itself can stay in registers.
-        { *self }.reserve_slowly(Request::new(permits, 0), lost_at, is_known)
+        { *self }.reserve_on_slow_path(*request, conflict_timestamp, has_slot)
+    }
+
+    /// An inline key with an entry is rare, unless its caller supplies a policy.
+    #[inline(always)]
+    fn expects_entry(&self, table: &ShardTable<K, P>) -> bool {
+        table.default.policy.as_gcra().is_none() || self.policy.is_some()
     }
 
     /// The decision and its time, if one attempt on the slot's entry reaches one.
@@ -136,25 +177,39 @@ where
         &self,
         table: &ShardTable<K, P>,
         index: usize,
-        permits: u64,
-        time: impl Fn() -> u64,
+        request: &Request,
     ) -> Option<(Result<Grant, Denied>, u64)> {
-        // An inline key with an entry is rare, unless its caller supplies a policy.
-        if P::IS_INLINE && self.policy.is_none() {
-            return None;
-        }
         let entry = table.get_entry(index).filter(|entry| {
             !entry.has_uncounted_migrations()
                 && (self.policy.is_some() || entry.get_policy_version() != SUPPLIED_POLICY)
         })?;
-        let now = std::cell::Cell::new(0);
-        let decision = entry.store.try_acquire_once(
-            permits,
+        let now = Cell::new(0);
+        let (as_of, time) = (request.as_of, self.record_time(&now));
+        match entry.store.attempt_request(
+            request.permits,
             self.policy.as_ref(),
             #[inline(always)]
-            || (now.set(time()), now.get()).1,
-        );
-        Some((decision.ok()?, now.get()))
+            move || match as_of {
+                Some(now) => now,
+                None => time(),
+            },
+        ) {
+            Attempt::Granted(grant) => Some((Ok(grant), now.get())),
+            Attempt::Refused(denied) => Some((Err(denied), now.get())),
+            _ => None,
+        }
+    }
+
+    /// A reader of the clock that keeps its last timestamp, for the sweep that follows a call.
+    #[inline(always)]
+    pub(super) fn record_time(&self, last_time: &Cell<u64>) -> impl Fn() -> u64 + Copy {
+        let timeline = &self.limiter.timeline;
+        #[inline(always)]
+        move || {
+            let now = timeline.read_time();
+            last_time.set(now);
+            now
+        }
     }
 
     /// As `try_acquire_n`, but returns the status that the grant left, if `needs_status` is set.
@@ -166,40 +221,33 @@ where
         needs_status: bool,
     ) -> Result<Option<crate::algorithm::QuotaStatus>, Denied> {
         let mut status = None;
-        if permits > 0 {
-            self.try_acquire_observed(
-                permits,
-                #[inline(always)]
-                || self.limiter.timeline.read_time(),
-                |gcra, word, now| {
-                    status = needs_status.then(|| gcra.compute_status(word, now));
-                },
-            )?;
-        }
+        self.reserve_observed(&Request::new(permits, 0), |gcra, word, now| {
+            status = needs_status.then(|| gcra.compute_status(word, now));
+        })?;
         Ok(status.or_else(|| needs_status.then(|| { *self }.get_quota())))
     }
 
-    /// Everything but the first attempt. `is_known` is false after a failed lookup.
+    /// Everything but the first attempt. `has_slot` is false after a failed lookup.
     #[inline(never)]
-    pub(super) fn reserve_slowly(
+    fn reserve_on_slow_path(
         &self,
         request: Request,
-        mut lost_at: Option<u64>,
-        is_known: bool,
+        mut conflict_timestamp: Option<u64>,
+        has_slot: bool,
     ) -> Result<Grant, Denied> {
-        let last_time = std::cell::Cell::new(request.as_of.or(lost_at).unwrap_or(0));
-        let time = || {
-            last_time.set(self.limiter.timeline.read_time());
-            last_time.get()
-        };
+        if request.permits == 0 {
+            return Ok(Grant::EMPTY);
+        }
+        let last_time = Cell::new(request.as_of.or(conflict_timestamp).unwrap_or(0));
+        let time = self.record_time(&last_time);
         let mut grown_entry = None;
         let attempt = |table: &ShardTable<K, P>, index, word: &AtomicState| {
             if let Some(gcra) = table.default.policy.as_gcra() {
                 let sequence = table.sequence.load(Relaxed);
-                if !self.accepts_default(&table.default.policy) {
-                    word.load_state().err()?;
+                if !self.accepts_default(&table.default.policy) && word.load_state().is_ok() {
+                    return None;
                 }
-                match decide_request(gcra, word, &(), request, lost_at.take(), None, time) {
+                match reserve_inline(gcra, word, request, conflict_timestamp.take(), &time) {
                     Ok(decision) => {
                         return Some(decision.map(|reservation| {
                             self.create_inline_grant(reservation, request.permits, sequence)
@@ -216,7 +264,7 @@ where
             Some(decision)
         };
         let decision =
-            is_known.then(|| self.limiter.table.with_slot(self.hash, self.key, attempt)).flatten();
+            has_slot.then(|| self.limiter.table.with_slot(self.hash, self.key, attempt)).flatten();
         if let Some(entry) = grown_entry {
             self.lock_shard().update_entry_bytes(&entry, last_time.get());
         }
@@ -247,7 +295,7 @@ where
             }
             let word =
                 slot.as_ref().map_or(&new_word, |(table, index)| table.slots.get_word(*index));
-            if let Ok(decision) = decide_request(gcra, word, &(), request, None, None, time) {
+            if let Ok(decision) = reserve_inline(gcra, word, request, None, time) {
                 let grant = self.create_inline_grant(decision?, request.permits, shard.sequence);
                 if let (None, Ok(observed)) = (&slot, new_word.load_state()) {
                     shard.insert_key(
@@ -271,7 +319,7 @@ where
         mut shard: ShardGuard<'_, K, P, S>,
         is_charge: bool,
         now: u64,
-        operation: impl Fn(&KeyEntry<P>) -> Stored<T>,
+        operation: impl Fn(&KeyEntry<P>) -> Result<T, Retired>,
         should_keep: impl Fn(&T) -> bool,
     ) -> T {
         const LOCKED: &str = "an entry is only evicted under its shard's lock";

@@ -4,10 +4,9 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::algorithm::{Debt, Origin};
-use crate::limiter::access::StoreOf;
 use crate::policy::Policy;
-use crate::store::member::EvictableMember;
-use crate::store::{MAX_MEMBERS, Members, ReadTime, Store};
+use crate::store::member::Member;
+use crate::store::{MAX_MEMBERS, Store};
 use crate::sync::AtomicU64;
 
 /// A debt for each member of a policy.
@@ -20,7 +19,7 @@ pub const SUPPLIED_POLICY: u64 = 0;
 pub const PINNED_POLICY: u64 = u64::MAX;
 
 pub struct KeyEntry<P: Policy> {
-    pub store: StoreOf<P>,
+    pub store: Store<P>,
     /// The version of the default policy that the key has. Written under the shard's lock.
     pub policy_version: AtomicU64,
     initial_version: u64,
@@ -38,7 +37,7 @@ impl<P: Policy> KeyEntry<P> {
         state_id: u64,
         sequence: u64,
     ) -> Self {
-        let members = P::Members::create_members(policy, now, &|index| Origin::Key(debts[index]));
+        let members = policy.create_members(now, |index| Origin::Key(debts[index]));
         Self {
             store: Store::new(members, state_id, sequence),
             policy_version: AtomicU64::new(policy_version),
@@ -46,11 +45,6 @@ impl<P: Policy> KeyEntry<P> {
             counted_bytes: AtomicU64::new(0),
             counted_migrations: AtomicU64::new(0),
         }
-    }
-
-    #[inline]
-    pub fn iter_members(&self) -> impl Iterator<Item = &dyn EvictableMember> {
-        self.store.iter_members().map(|member| member.as_evictable())
     }
 
     #[inline]
@@ -66,7 +60,7 @@ impl<P: Policy> KeyEntry<P> {
 
     #[inline]
     fn count_migrations(&self) -> u64 {
-        self.iter_members().map(EvictableMember::count_migrations).sum()
+        self.store.iter_members().map(Member::count_migrations).sum()
     }
 
     #[inline]
@@ -74,18 +68,18 @@ impl<P: Policy> KeyEntry<P> {
         self.count_migrations() != self.counted_migrations.load(Relaxed)
     }
 
-    pub fn measure_bytes(&self, time: ReadTime<'_>) -> u64 {
+    pub fn measure_bytes(&self, now: u64) -> u64 {
         self.counted_migrations.store(self.count_migrations(), Relaxed);
         // With the reference counts, and the allocator's headers.
         (size_of::<Self>()
             + 32
-            + self.iter_members().map(|member| member.get_usage(time).0 + 16).sum::<usize>())
+            + self.store.iter_members().map(|member| member.get_usage(now).0 + 16).sum::<usize>())
             as u64
     }
 
     /// Until when open grants depend on the settlement ledgers.
     pub fn get_ledger_expiry(&self, now: u64) -> u64 {
-        self.iter_members().map(|member| member.get_usage(&|| now).1).max().unwrap_or(0)
+        self.store.iter_members().map(|member| member.get_usage(now).1).max().unwrap_or(0)
     }
 
     pub fn get_debts(&self, now: u64) -> Debts {
@@ -97,11 +91,11 @@ impl<P: Policy> KeyEntry<P> {
         self.collect_debts(|member| member.evict_state(now, &|| self.store.get_pause_end()))
     }
 
-    fn collect_debts(&self, get_debt: impl Fn(&dyn EvictableMember) -> Debt) -> Debts {
+    fn collect_debts(&self, get_debt: impl Fn(&dyn Member) -> Debt) -> Debts {
         let mut debts = Debts::default();
         debts
             .iter_mut()
-            .zip(self.iter_members())
+            .zip(self.store.iter_members())
             .for_each(|(debt, member)| *debt = get_debt(member));
         debts
     }

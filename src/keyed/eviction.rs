@@ -203,7 +203,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             let debts = entry.evict_members(now);
             if get_repayment_time(&debts) > now {
                 // It was charged meanwhile. Callers who met it retired are waiting for this lock.
-                entry.iter_members().for_each(|member| member.cancel_eviction());
+                entry.store.iter_members().for_each(|member| member.restore_word(None));
             } else {
                 self.unlink_slot(&table, index, key, false, &debts, now);
                 self.evicted_until = self.evicted_until.max(get_repayment_time(&debts));
@@ -309,8 +309,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
 
     /// Counts an entry's present memory, and evicts keys if that exceeds the budget.
     pub fn update_entry_bytes(&mut self, entry: &KeyEntry<P>, now: u64) {
-        let (bytes, counted_bytes) =
-            (entry.measure_bytes(&|| now), entry.counted_bytes.load(Relaxed));
+        let (bytes, counted_bytes) = (entry.measure_bytes(now), entry.counted_bytes.load(Relaxed));
         entry.counted_bytes.store(bytes, Relaxed);
         self.set_bytes((self.bytes + bytes).saturating_sub(counted_bytes));
         while bytes > counted_bytes && !self.fits_budget(1) && self.evict_share(None, now) {

@@ -11,14 +11,25 @@ use super::shard::ShardTable;
 use super::{KeyHasher, KeyedLimiter};
 use crate::algorithm::{Algorithm, QuotaStatus, Request};
 use crate::clock::{Clock, DefaultClock, Timeline, Timer};
-use crate::limiter::access::{Access, StoreAccess, StoreOf};
-use crate::limiter::backend::implement_rate_limiter;
+use crate::limiter::erased::implement_rate_limiter;
 use crate::limiter::implement_limiter_methods;
+use crate::limiter::limit::Limit;
 use crate::outcome::{Denied, Grant};
 use crate::policy::Policy;
-use crate::state::AtomicState;
-use crate::store::{ReadTime, Stored};
-use crate::wait::{QueueRef, SuppliedPolicy};
+use crate::state::{AtomicState, Retired};
+use crate::store::multi::Probe;
+use crate::store::settlement::Adjustment;
+use crate::store::{ReadTime, Store};
+
+/// What an operation will do to a key's store.
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    Read,
+    /// Lowers a charge, if there is one.
+    Refund,
+    /// Raises a charge or pauses, under the policy that the key has.
+    Raise,
+}
 
 /// One key of a [`KeyedLimiter`], with every method of a [`Limiter`](crate::Limiter). It is cheap
 /// to make and to copy, and holds no lock.
@@ -87,92 +98,26 @@ where
     }
 
     implement_limiter_methods!(self, receiver: [], bounds: [K: Send + Sync, Q: Sync, S: Sync]);
-}
 
-impl<K, Q, P, C, S> StoreAccess for KeyHandle<'_, K, Q, P, C, S>
-where
-    K: Hash + Eq + Clone + Borrow<Q>,
-    Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
-    P: Policy,
-    C: Clock,
-    S: BuildHasher,
-{
-    type Policy = P;
-    type Clock = C;
-
-    #[inline(always)]
-    fn get_timeline(&self) -> &Timeline<C> {
+    pub(super) fn get_timeline(&self) -> &Timeline<C> {
         &self.limiter.timeline
     }
 
-    #[inline(always)]
-    fn try_acquire_permits(&self, permits: u64) -> Result<Grant, Denied> {
-        self.try_acquire_observed(
-            permits,
-            #[inline(always)]
-            || self.limiter.timeline.read_time(),
-            |_, _, _| {},
-        )
+    pub(super) fn read_store<T>(
+        &self,
+        read: impl Fn(&Store<P>, ReadTime<'_>) -> Result<T, Retired>,
+    ) -> T {
+        self.with_store(Access::Read, read)
     }
 
-    fn get_quota(&self) -> QuotaStatus {
-        let read_inline = |table: &ShardTable<K, P>, _, word: &AtomicState| {
-            let default =
-                Some(&table.default.policy).filter(|policy| self.accepts_default(policy))?;
-            let (gcra, word) = (default.as_gcra()?, word.load_state().ok()?.get_value());
-            Some(gcra.compute_status(word, self.limiter.timeline.read_time()))
-        };
-        match P::IS_INLINE
-            .then(|| self.limiter.table.with_slot(self.hash, self.key, read_inline))
-            .flatten()
-        {
-            Some(status) => {
-                self.limiter.sweep_if_due(status.now);
-                status
-            }
-            None => self.with_store(Access::Read, |store, time| store.get_status(time)),
-        }
-    }
-
-    #[inline]
-    fn probe_permits(&self, permits: u64) -> Option<u64> {
-        let keys = &self.limiter.table;
-        let table = keys.tables.load_cell(keys.get_shard_index(self.hash))?;
-        let (index, word) =
-            table.slots.find_key(self.hash, |stored| stored.borrow() == self.key)?;
-        let time = || self.limiter.timeline.read_time();
-        let (now, default) = (time(), &table.default.policy);
-        let fits = match default.as_gcra().zip(word.load_state().ok()) {
-            Some((gcra, observed)) => {
-                self.accepts_default(default)
-                    && gcra.fits_now(&(), observed.get_value(), now, permits)
-            }
-            None => table.get_entry(index).is_some_and(|entry| {
-                entry.store.fits_now(permits, now) && self.accepts_entry(entry, true, &time)
-            }),
-        };
-        fits.then_some(now)
-    }
-
-    #[inline]
-    fn try_acquire_at(&self, permits: u64, now: u64) -> Result<Grant, Denied> {
-        self.try_acquire_observed(permits, || now, |_, _, _| {})
-    }
-
-    fn reserve_permits(&self, request: Request) -> Result<Grant, Denied> {
-        self.reserve_slowly(request, None, true)
-    }
-
+    /// Runs `operation` until it meets a store that has not been evicted.
     fn with_store<T>(
         &self,
         access: Access,
-        operation: impl Fn(&StoreOf<P>, ReadTime<'_>) -> Stored<T>,
+        operation: impl Fn(&Store<P>, ReadTime<'_>) -> Result<T, Retired>,
     ) -> T {
         let last_time = std::cell::Cell::new(0);
-        let time = || {
-            last_time.set(self.limiter.timeline.read_time());
-            last_time.get()
-        };
+        let time = self.record_time(&last_time);
         let mut changed_entry = None;
         let result = self.limiter.table.with_slot(self.hash, self.key, |table, index, word| {
             let Ok(observed) = word.load_state() else {
@@ -181,7 +126,7 @@ where
                     .filter(|entry| self.accepts_entry(entry, false, &time))?;
                 let result = operation(&entry.store, &time).ok()?;
                 let has_changed = access != Access::Read
-                    && entry.measure_bytes(&time) != entry.counted_bytes.load(Relaxed);
+                    && entry.measure_bytes(last_time.get()) != entry.counted_bytes.load(Relaxed);
                 changed_entry = has_changed.then(|| Arc::clone(entry));
                 return Some(result);
             };
@@ -190,7 +135,9 @@ where
             }
             // Reads run on a copy on the stack, so that they promote nothing.
             let copy = KeyEntry::new(&table.default.policy, 0, 0, &Debts::default(), 0, 0);
-            copy.iter_members().for_each(|member| member.import_word(observed.get_value()));
+            copy.store
+                .iter_members()
+                .for_each(|member| member.restore_word(Some(observed.get_value())));
             operation(&copy.store, &time).ok()
         });
         if let Some(entry) = changed_entry {
@@ -203,14 +150,14 @@ where
                 false,
                 time(),
                 |entry| operation(&entry.store, &time),
-                |_| access == Access::Adjust,
+                |_| access == Access::Raise,
             )
         });
         self.limiter.sweep_if_due(last_time.get());
         result
     }
 
-    fn replace_policy(&self, policy: &P) {
+    pub(super) fn replace_policy(&self, policy: &P) {
         let (handle, time) = (self.with_policy(*policy), || self.limiter.timeline.read_time());
         let pin_policy = |entry: &KeyEntry<P>| {
             entry.policy_version.store(PINNED_POLICY, Relaxed);
@@ -218,34 +165,110 @@ where
         };
         handle.run_locked(handle.lock_shard(), true, time(), pin_policy, |()| true);
     }
+}
+
+impl<K, Q, P, C, S> Limit for KeyHandle<'_, K, Q, P, C, S>
+where
+    K: Hash + Eq + Clone + Borrow<Q>,
+    Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    P: Policy,
+    C: Clock,
+    S: BuildHasher,
+{
+    #[inline(always)]
+    fn try_reserve(&self, request: Request) -> Result<Grant, Denied> {
+        self.reserve_observed(&request, |_, _, _| {})
+    }
+
+    fn get_quota(&self) -> QuotaStatus {
+        let time = || self.limiter.timeline.read_time();
+        let read_slot =
+            |table: &ShardTable<K, P>, index, word: &AtomicState| match word.load_state() {
+                Ok(observed) => {
+                    let gcra = table
+                        .default
+                        .policy
+                        .as_gcra()
+                        .filter(|_| self.accepts_default(&table.default.policy))?;
+                    Some(gcra.compute_status(observed.get_value(), time()))
+                }
+                Err(Retired) => {
+                    let entry = table
+                        .get_entry(index)
+                        .filter(|entry| self.accepts_entry(entry, false, &time))?;
+                    entry.store.get_status(&time).ok()
+                }
+            };
+        let status = self.limiter.table.with_slot(self.hash, self.key, read_slot);
+        status
+            .inspect(|status| self.limiter.sweep_if_due(status.now))
+            .unwrap_or_else(|| self.read_store(Store::get_status))
+    }
 
     #[inline]
-    fn is_queue_active(&self) -> bool {
-        self.limiter.queues.has_waiters(self.hash, self.key)
+    fn probe_request(&self, request: Request) -> Probe {
+        let time = || self.limiter.timeline.read_time();
+        let probe_slot =
+            |table: &ShardTable<K, P>, index, word: &AtomicState| match word.load_state() {
+                Ok(observed) => {
+                    let gcra = table
+                        .default
+                        .policy
+                        .as_gcra()
+                        .filter(|_| self.accepts_default(&table.default.policy))?;
+                    let now = time();
+                    gcra.fits_now(&(), observed.get_value(), now, request.permits)
+                        .then_some(Probe::ready(now))
+                }
+                Err(Retired) => {
+                    let entry = table
+                        .get_entry(index)
+                        .filter(|entry| self.accepts_entry(entry, true, &time))?;
+                    entry.store.probe_request(request, time).ok()
+                }
+            };
+        let probe = self.limiter.table.with_slot(self.hash, self.key, probe_slot);
+        probe.unwrap_or_else(|| self.read_store(|store, time| store.probe_request(request, time)))
     }
 
-    fn share_policy(&self) -> SuppliedPolicy {
-        self.policy.map(|policy| Arc::new(policy) as _)
+    fn adjust_limit(&self, adjustment: Adjustment<'_>) -> bool {
+        let access = match adjustment {
+            Adjustment::Refund { .. } => Access::Refund,
+            Adjustment::Charge { .. } | Adjustment::Pause { .. } => Access::Raise,
+        };
+        self.with_store(access, |store, time| store.apply_adjustment(adjustment, time))
     }
 
-    fn with_supplied_policy(&self, policy: Option<&P>, operation: impl FnOnce(&Self)) {
-        operation(&Self { policy: policy.copied(), ..*self });
+    #[inline]
+    fn get_state_id(&self) -> u64 {
+        self.limiter.table.get_state_id(self.hash)
     }
 
-    fn get_queue(&self) -> QueueRef<'_> {
-        self.limiter.queues.open_queue(self.hash, self.key, self.limiter.timeline.read_time())
-    }
-
-    fn compute_identity(&self, is_thorough: bool) -> u64 {
-        // The user's hasher may give two keys one hash.
-        let hash =
-            if is_thorough { self.limiter.table.compute_key_id(self.key) } else { self.hash };
-        self.limiter.table.get_state_id(hash)
+    fn compute_key_id(&self) -> u64 {
+        self.limiter.table.compute_key_id(self.key)
     }
 }
 
-implement_rate_limiter!(
-    [K, Q, P, C, S] KeyHandle<'_, K, Q, P, C, S>,
-    where [K: Hash + Eq + Clone + Borrow<Q>, Q: Hash + Eq + ToOwned<Owned = K> + ?Sized, P: Policy, C: Clock, S: BuildHasher,],
-    bounds: [K: Send + Sync, Q: Sync, C: Timer, S: Sync]
-);
+implement_rate_limiter! {
+    [K, Q, P, C, S] KeyHandle<'_, K, Q, P, C, S>
+    where [K: Hash + Eq + Clone + Borrow<Q>, Q: Hash + Eq + ToOwned<Owned = K> + ?Sized, P: Policy, C: Clock, S: BuildHasher,]
+    timed [K: Send + Sync, Q: Sync, C: Timer, S: Sync,]
+
+    #[inline]
+    fn has_waiters(&self) -> bool {
+        self.limiter.queues.has_waiters(self.hash, self.key)
+    }
+
+    fn open_queue(&self) -> QueueRef<'_> {
+        self.limiter.queues.open_queue(self.hash, self.key, self.read_time())
+    }
+
+    fn get_supplied_policy(&self) -> SuppliedPolicy {
+        self.policy.map(|policy| Arc::new(policy) as _)
+    }
+
+    fn run_under_policy(&self, policy: &SuppliedPolicy, operation: &mut dyn FnMut(&dyn QueueStore)) {
+        let policy = policy.as_deref().and_then(|policy| policy.downcast_ref()).copied();
+        operation(&Self { policy, ..*self });
+    }
+}

@@ -102,7 +102,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
     /// A limiter on the given clock, with a hasher of your choice. [`KeyedLimiter`] has an example.
     pub fn with_clock_and_hasher(policy: P, clock: C, hasher: S) -> Self {
         Self {
-            table: KeyTable::new(policy, hasher, Self::compute_budget(None, None)),
+            table: KeyTable::new(policy, hasher, Self::compute_budget(&policy, None, None)),
             timeline: Timeline::start_now(clock).0,
             queues: Box::new(KeyQueues::new()),
             max_keys: None,
@@ -110,14 +110,15 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
         }
     }
 
-    fn compute_budget(max_keys: Option<usize>, max_bytes: Option<usize>) -> Budget {
+    fn compute_budget(policy: &P, max_keys: Option<usize>, max_bytes: Option<usize>) -> Budget {
         let max_bytes =
             max_bytes.unwrap_or(if max_keys.is_some() { usize::MAX } else { DEFAULT_MAX_BYTES });
+        let is_inline = policy.as_gcra().is_some();
         // A table is two thirds full on average.
-        let slot_bytes = (ShardTable::<K, P>::compute_bytes(3, !P::IS_INLINE)
+        let slot_bytes = (ShardTable::<K, P>::compute_bytes(3, !is_inline)
             - ShardTable::<K, P>::compute_bytes(0, false)) as usize
             / 2;
-        let entry_bytes = if P::IS_INLINE { 0 } else { size_of::<KeyEntry<P>>() + 48 };
+        let entry_bytes = if is_inline { 0 } else { size_of::<KeyEntry<P>>() + 48 };
         let key_bytes = if std::mem::needs_drop::<K>() { 32 } else { 0 };
         let fitting_keys = max_bytes / (slot_bytes + entry_bytes + key_bytes);
         // The rest is for the shards' locks, and for a table that is being rebuilt.
@@ -159,7 +160,11 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
             ));
         }
         self.max_bytes = Some(max_bytes);
-        self.table.configure_budget(Self::compute_budget(self.max_keys, self.max_bytes));
+        self.table.configure_budget(Self::compute_budget(
+            &self.get_policy(),
+            self.max_keys,
+            self.max_bytes,
+        ));
         Ok(self)
     }
 
@@ -183,7 +188,11 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
             return Err(ConfigError::new("max_keys of 0", "it must be at least 1"));
         }
         self.max_keys = Some(max_keys);
-        self.table.configure_budget(Self::compute_budget(self.max_keys, self.max_bytes));
+        self.table.configure_budget(Self::compute_budget(
+            &self.get_policy(),
+            self.max_keys,
+            self.max_bytes,
+        ));
         Ok(self)
     }
 
@@ -419,7 +428,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
     /// Changes the cap of a table in use. `None` restores the default budget.
     #[cfg(feature = "http")]
     pub(crate) fn set_max_keys(&self, max_keys: Option<usize>) {
-        self.table.set_budget(Self::compute_budget(max_keys, None));
+        self.table.set_budget(Self::compute_budget(&self.get_policy(), max_keys, None));
     }
 
     /// Makes this a table for `key` alone, which is inserted now and never evicted.
@@ -428,7 +437,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
         self.table.next_sweep_at.store(u64::MAX, Relaxed);
         let (hash, now) = (self.table.compute_hash(&key), self.timeline.read_time());
         let mut shard = self.table.lock_shard(self.table.get_shard_index(hash));
-        let state = match P::IS_INLINE {
+        let state = match shard.default.policy.as_gcra().is_some() {
             true => table::NewState::Inline(0),
             false => table::NewState::Boxed(Arc::new(shard.create_entry(
                 (hash, &key),

@@ -15,7 +15,7 @@ use crate::algorithm::ledger::BucketLedger;
 use crate::algorithm::{Debt, Ledger};
 use crate::policy::Policy;
 use crate::state::AtomicState;
-use crate::store::{MAX_MEMBERS, Members};
+use crate::store::MAX_MEMBERS;
 use crate::sync::{AtomicU64, OnceBox};
 
 /// Past this many remembered resets, the shard stops refunding all its earlier grants instead.
@@ -145,9 +145,9 @@ impl<K, P: Policy> Shard<K, P> {
     }
 
     fn get_overflow_range(&self, hash: u64) -> std::ops::Range<usize> {
-        let cell_count = self.overflow_debts.len() / P::Members::COUNT;
-        let start = (hash >> 12) as u32 as usize % cell_count.max(1) * P::Members::COUNT;
-        start..self.overflow_debts.len().min(start + P::Members::COUNT)
+        let cell_count = self.overflow_debts.len() / P::COUNT;
+        let start = (hash >> 12) as u32 as usize % cell_count.max(1) * P::COUNT;
+        start..self.overflow_debts.len().min(start + P::COUNT)
     }
 
     /// What a new key with this hash starts from.
@@ -178,7 +178,7 @@ impl<K, P: Policy> Shard<K, P> {
     ) {
         if self.overflow_debts.is_empty() {
             self.overflow_debts =
-                vec![Debt::default(); (self.key_count / 8).max(min_cell_count) * P::Members::COUNT];
+                vec![Debt::default(); (self.key_count / 8).max(min_cell_count) * P::COUNT];
         }
         let range = self.get_overflow_range(hash);
         for (overflow, debt) in self.overflow_debts[range].iter_mut().zip(debts) {
@@ -190,7 +190,7 @@ impl<K, P: Policy> Shard<K, P> {
     /// Raises each overflow debt to what it amounts to after the change from `previous` to the
     /// default. None is lowered, since it may belong to a key with a policy of its own.
     fn convert_overflow_debts(&mut self, previous: &P, now: u64) {
-        for cell in self.overflow_debts.chunks_mut(P::Members::COUNT) {
+        for cell in self.overflow_debts.chunks_mut(P::COUNT) {
             let mut debts = Debts::default();
             debts[..cell.len()].copy_from_slice(cell);
             let entry = KeyEntry::new(previous, 0, now, &debts, 1, 0);

@@ -244,12 +244,12 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         let keeps_grants = default.as_gcra().is_some() && version != SUPPLIED_POLICY;
         let (state_id, sequence) =
             (self.owner.get_state_id(hash), self.sequence + u64::from(!keeps_grants));
-        let mut entry = KeyEntry::new(policy, version, now, debts, state_id, sequence);
-        entry.store.min_sequence = sequence;
-        if keeps_grants {
-            entry.store.min_sequence = self.get_min_sequence(|| self.owner.compute_key_id(key));
-            entry.iter_members().for_each(|member| member.import_ledger(&self.ledger));
-        }
+        let entry = KeyEntry::new(policy, version, now, debts, state_id, sequence);
+        let (min_sequence, ledger) = match keeps_grants {
+            true => (self.get_min_sequence(|| self.owner.compute_key_id(key)), Some(&self.ledger)),
+            false => (sequence, None),
+        };
+        entry.store.iter_members().for_each(|member| member.import_ledger(min_sequence, ledger));
         entry
     }
 
@@ -265,9 +265,9 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             return Arc::clone(entry);
         }
         let entry = Arc::new(self.create_entry(key, None, now, &Debts::default()));
-        let member = entry.iter_members().next().expect("a policy has a member");
+        let member = entry.store.iter_members().next().expect("a policy has a member");
         self.attach_entry(table, index, Arc::clone(&entry));
-        move_word(table.slots.get_word(index), |word| member.import_word(word));
+        move_word(table.slots.get_word(index), |word| member.restore_word(Some(word)));
         entry
     }
 
@@ -297,7 +297,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
     pub fn insert_key(&mut self, hash: u64, key: K, state: NewState<P>, now: u64) {
         let mut bytes = super::hasher::estimate_heap_bytes(&key) as u64;
         if let NewState::Boxed(entry) = &state {
-            entry.counted_bytes.store(entry.measure_bytes(&|| now), Relaxed);
+            entry.counted_bytes.store(entry.measure_bytes(now), Relaxed);
             bytes += entry.counted_bytes.load(Relaxed);
         }
         if self.claim_capacity(bytes, &state, now) {

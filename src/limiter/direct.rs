@@ -4,17 +4,21 @@ use core::fmt;
 
 use crossbeam_utils::CachePadded;
 
-use super::access::{Access, StoreAccess, StoreOf};
 use super::implement_limiter_methods;
-use crate::algorithm::{Origin, Request};
+use super::limit::Limit;
+use crate::algorithm::{Origin, QuotaStatus, Request};
 use crate::clock::{Clock, DefaultClock, Timeline};
 use crate::outcome::{Denied, Grant};
 use crate::policy::{ConstPolicy, Policy};
+use crate::state::Retired;
+use crate::store::generation::Attempt;
 use crate::store::member::MemberStore;
-use crate::store::{Members, ReadTime, Store, Stored, create_state_id};
+use crate::store::multi::Probe;
+use crate::store::settlement::Adjustment;
+use crate::store::{ReadTime, Store, create_state_id};
 use crate::sync::const_fn;
 #[cfg(feature = "std")]
-use crate::wait::{QueueRef, queue::WaitQueue};
+use crate::wait::queue::WaitQueue;
 
 const NEVER_EVICTED: &str = "only a key's store is evicted";
 
@@ -34,7 +38,7 @@ const NEVER_EVICTED: &str = "only a key's store is evicted";
 /// assert!(limiter.try_acquire().is_err());
 /// ```
 pub struct Limiter<P: Policy, C = DefaultClock> {
-    store: CachePadded<StoreOf<P>>,
+    store: CachePadded<Store<P>>,
     timeline: Timeline<C>,
     #[cfg(feature = "std")]
     queue: WaitQueue,
@@ -70,26 +74,26 @@ impl<P: ConstPolicy> Limiter<P> {
 
 impl<P: ConstPolicy, C> Limiter<P, C> {
     const_fn! {
-            /// A limiter for a `static`, on a clock that starts near 0. Its 25 years of range count
-            /// from there.
-            ///
-            /// ```
-            /// use atomic_limiter::{Limiter, Rate, StdClock, TokenBucket};
-            ///
-            /// static LOG: Limiter<TokenBucket, StdClock> =
-            ///     Limiter::const_with_clock(TokenBucket::new(Rate::per_second(10)), StdClock);
-            /// ```
-            pub const fn const_with_clock(policy: P, clock: C) -> Self {
-                let members = MemberStore::new(policy, 0, (), true);
-    Self::from_store(Store::new(members, 0, 0), Timeline::from_zero(clock))
-            }
+        /// A limiter for a `static`, on a clock that starts near 0. Its 25 years of range count
+        /// from there.
+        ///
+        /// ```
+        /// use atomic_limiter::{Limiter, Rate, StdClock, TokenBucket};
+        ///
+        /// static LOG: Limiter<TokenBucket, StdClock> =
+        ///     Limiter::const_with_clock(TokenBucket::new(Rate::per_second(10)), StdClock);
+        /// ```
+        pub const fn const_with_clock(policy: P, clock: C) -> Self {
+            let members = (MemberStore::from_state(policy, 0, (), true),);
+            Self::from_store(Store::new(members, 0, 0), Timeline::from_zero(clock))
         }
+    }
 }
 
 impl<P: Policy, C> Limiter<P, C> {
     const_fn! {
         #[inline]
-        const fn from_store(store: StoreOf<P>, timeline: Timeline<C>) -> Self {
+        const fn from_store(store: Store<P>, timeline: Timeline<C>) -> Self {
             Self {
                 store: CachePadded::new(store),
                 timeline,
@@ -105,90 +109,102 @@ impl<P: Policy, C: Clock> Limiter<P, C> {
     #[inline]
     pub fn with_clock(policy: P, clock: C) -> Self {
         let (timeline, now) = Timeline::start_now(clock);
-        let members = P::Members::create_members(&policy, now, &|_| Origin::Limiter);
+        let members = policy.create_members(now, |_| Origin::Limiter);
         Self::from_store(Store::new(members, create_state_id(), 0), timeline)
     }
 
     implement_limiter_methods!(self, receiver: [&], bounds: []);
 
-    /// Everything but the first attempt: retries, a pause, a tuple, and state that has migrated.
+    /// It takes scalars, so that the fast path need not build a request in memory.
     #[inline(never)]
-    fn acquire_slowly(&self, permits: u64, lost_at: Option<u64>) -> Result<Grant, Denied> {
-        self.store
-            .try_reserve(Request::new(permits, 0), lost_at, &|| self.timeline.read_time())
-            .expect(NEVER_EVICTED)
+    fn retry_request(
+        &self,
+        permits: u64,
+        conflict_timestamp: Option<u64>,
+    ) -> Result<Grant, Denied> {
+        self.reserve_on_slow_path(Request::new(permits, 0), conflict_timestamp)
+    }
+
+    #[inline]
+    fn reserve_on_slow_path(
+        &self,
+        request: Request,
+        conflict_timestamp: Option<u64>,
+    ) -> Result<Grant, Denied> {
+        self.read_store(|store, time| store.try_reserve(request, conflict_timestamp, time))
+    }
+
+    #[inline]
+    fn read_store<T>(&self, read: impl Fn(&Store<P>, ReadTime<'_>) -> Result<T, Retired>) -> T {
+        read(&self.store, &|| self.timeline.read_time()).expect(NEVER_EVICTED)
     }
 }
 
-impl<P: Policy, C: Clock> StoreAccess for Limiter<P, C> {
-    type Policy = P;
-    type Clock = C;
+impl<P: Policy, C: Clock> Limit for Limiter<P, C> {
+    #[inline(always)]
+    fn try_reserve(&self, request: Request) -> Result<Grant, Denied> {
+        if !request.is_immediate() {
+            return self.reserve_on_slow_path(request, None);
+        }
+        let permits = request.permits;
+        let attempt = match request.as_of {
+            None => self.store.attempt_request(
+                permits,
+                None,
+                #[inline(always)]
+                || self.timeline.read_time(),
+            ),
+            Some(now) => self.store.attempt_request(permits, None, move || now),
+        };
+        match attempt {
+            Attempt::Granted(grant) => Ok(grant),
+            Attempt::Refused(denied) => Err(denied),
+            attempt => self.retry_request(permits, attempt.into_conflict_timestamp()),
+        }
+    }
 
     #[inline(always)]
+    fn probe_request(&self, request: Request) -> Probe {
+        self.store.probe_request(request, || self.timeline.read_time()).expect(NEVER_EVICTED)
+    }
+
+    fn adjust_limit(&self, adjustment: Adjustment<'_>) -> bool {
+        self.read_store(|store, time| store.apply_adjustment(adjustment, time))
+    }
+
+    #[inline]
+    fn get_quota(&self) -> QuotaStatus {
+        self.read_store(Store::get_status)
+    }
+
+    #[inline]
+    fn get_state_id(&self) -> u64 {
+        self.store.get_state_id()
+    }
+}
+
+#[cfg(feature = "std")]
+impl<P: Policy, C: Clock> Limiter<P, C> {
     fn get_timeline(&self) -> &Timeline<C> {
         &self.timeline
     }
 
-    #[inline(always)]
-    fn try_acquire_permits(&self, permits: u64) -> Result<Grant, Denied> {
-        let attempt = self.store.try_acquire_once(
-            permits,
-            None,
-            #[inline(always)]
-            || self.timeline.read_time(),
-        );
-        attempt.unwrap_or_else(
-            #[inline(always)]
-            |lost_at| self.acquire_slowly(permits, lost_at),
-        )
-    }
-
-    fn reserve_permits(&self, request: Request) -> Result<Grant, Denied> {
-        self.store.try_reserve(request, None, &|| self.timeline.read_time()).expect(NEVER_EVICTED)
-    }
-
-    #[cfg(feature = "std")]
-    #[inline(always)]
-    fn probe_permits(&self, permits: u64) -> Option<u64> {
-        let now = self.timeline.read_time();
-        self.store.fits_now(permits, now).then_some(now)
-    }
-
-    #[cfg(feature = "std")]
-    #[inline(always)]
-    fn try_acquire_at(&self, permits: u64, now: u64) -> Result<Grant, Denied> {
-        let attempt = self.store.try_acquire_once(permits, None, || now);
-        attempt.unwrap_or_else(|lost_at| self.acquire_slowly(permits, lost_at))
-    }
-
-    #[inline]
-    fn with_store<T>(
-        &self,
-        _: Access,
-        operation: impl Fn(&StoreOf<P>, ReadTime<'_>) -> Stored<T>,
-    ) -> T {
-        operation(&self.store, &|| self.timeline.read_time()).expect(NEVER_EVICTED)
-    }
-
-    #[cfg(feature = "std")]
     fn replace_policy(&self, policy: &P) {
-        self.with_store(Access::Adjust, |store, time| store.set_policy(policy, time));
+        self.read_store(|store, time| store.set_policy(policy, time));
     }
+}
 
-    #[cfg(feature = "std")]
+#[cfg(feature = "std")]
+super::erased::implement_rate_limiter! {
+    [P, C] Limiter<P, C> where [P: Policy, C: Clock,] timed [C: crate::Timer,]
+
     #[inline(always)]
-    fn is_queue_active(&self) -> bool {
+    fn has_waiters(&self) -> bool {
         self.queue.is_active()
     }
 
-    #[cfg(feature = "std")]
-    fn get_queue(&self) -> QueueRef<'_> {
+    fn open_queue(&self) -> QueueRef<'_> {
         QueueRef::Borrowed(&self.queue)
-    }
-
-    #[cfg(feature = "std")]
-    fn compute_identity(&self, _: bool) -> u64 {
-        self.store.get_state_id()
     }
 }
 

@@ -1,9 +1,10 @@
 //! Permits taken in batches.
 
 use core::fmt;
+use core::marker::PhantomData;
 
 use super::Limiter;
-use super::access::StoreAccess;
+use super::limit::{Limit, reserve_up_to, settle_grant};
 use crate::algorithm::Request;
 use crate::clock::Clock;
 use crate::outcome::{Denied, Grant};
@@ -31,19 +32,20 @@ pub struct Lease<
     P: Policy,
     #[cfg(feature = "std")] C: Clock = crate::DefaultClock,
     #[cfg(not(feature = "std"))] C: Clock,
-    L: StoreAccess<Policy = P, Clock = C> = Limiter<P, C>,
+    L: Limit = Limiter<P, C>,
 > {
     limiter: &'a L,
     batch: u64,
     remaining: u64,
     grant: Grant,
+    limiter_type: PhantomData<fn() -> (P, C)>,
 }
 
-impl<'a, P: Policy, C: Clock, L: StoreAccess<Policy = P, Clock = C>> Lease<'a, P, C, L> {
+impl<'a, P: Policy, C: Clock, L: Limit> Lease<'a, P, C, L> {
     pub(crate) fn new(limiter: &'a L, batch: u64) -> Self {
         // A batch above the limit would be asked for in vain at each refill.
         let batch = batch.min(limiter.get_quota().limit).max(1);
-        Self { limiter, batch, remaining: 0, grant: Grant::EMPTY }
+        Self { limiter, batch, remaining: 0, grant: Grant::EMPTY, limiter_type: PhantomData }
     }
 
     /// Takes one permit. [`Lease`] has an example.
@@ -63,34 +65,28 @@ impl<'a, P: Policy, C: Clock, L: StoreAccess<Policy = P, Clock = C>> Lease<'a, P
 
 // Not a method, so that the lease's count can stay in a register.
 #[cold]
-fn reserve_batch(limiter: &impl StoreAccess, batch: u64, last_batch: u64) -> Result<Grant, Denied> {
-    if batch == 1 {
-        return limiter.try_acquire_permits(1);
-    }
+fn reserve_batch(limiter: &impl Limit, batch: u64, last_batch: u64) -> Result<Grant, Denied> {
     // While whole batches keep coming, skip reading what is left.
-    if last_batch == batch
-        && let Ok(grant) =
-            limiter.reserve_permits(Request { is_divisible: true, ..Request::new(batch, 0) })
-    {
-        return Ok(grant);
+    if last_batch == batch {
+        match limiter.try_reserve(Request::divisible(batch)) {
+            Err(_) if batch > 1 => {}
+            decision => return decision,
+        }
     }
-    match limiter.reserve_up_to(batch) {
-        grant if grant.get_permits() > 0 => Ok(grant),
-        _ => limiter.reserve_permits(Request::new(1, 0)),
-    }
+    reserve_up_to(limiter, batch).map_or_else(|| limiter.try_reserve(Request::new(1, 0)), Ok)
 }
 
-impl<P: Policy, C: Clock, L: StoreAccess<Policy = P, Clock = C>> Drop for Lease<'_, P, C, L> {
+impl<P: Policy, C: Clock, L: Limit> Drop for Lease<'_, P, C, L> {
     #[inline]
     fn drop(&mut self) {
         if self.remaining > 0 {
             let grant = core::mem::replace(&mut self.grant, Grant::EMPTY);
-            self.limiter.settle_permits(&grant, grant.get_permits() - self.remaining);
+            settle_grant(self.limiter, &grant, grant.get_permits() - self.remaining);
         }
     }
 }
 
-impl<P: Policy, C: Clock, L: StoreAccess<Policy = P, Clock = C>> fmt::Debug for Lease<'_, P, C, L> {
+impl<P: Policy, C: Clock, L: Limit> fmt::Debug for Lease<'_, P, C, L> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Lease")
             .field("batch", &self.batch)

@@ -1,7 +1,8 @@
 //! The public methods of one limit, written once for a limiter and for a key's handle.
 
-/// Expands inside an `impl` block of a [`StoreAccess`](super::access::StoreAccess) type with the
-/// parameters `P` and `C`. The async methods take `$receiver`, and need `$bounds`.
+/// Expands inside an `impl` block of a [`Limit`](super::limit::Limit) type with the parameters `P`
+/// and `C`, and the methods `read_store` and `replace_policy`. The async methods take `$receiver`,
+/// and need `$bounds`.
 macro_rules! implement_limiter_methods {
     ($this:ident, receiver: [$($receiver:tt)*], bounds: [$($bounds:tt)*]) => {
         /// Takes one permit. The [crate's page](crate) has an example.
@@ -10,7 +11,7 @@ macro_rules! implement_limiter_methods {
         /// If there is none.
         #[inline(always)]
         pub fn try_acquire(&self) -> Result<$crate::Grant, $crate::Denied> {
-            self.try_acquire_permits(1)
+            self.try_reserve(Request::new(1, 0))
         }
 
         /// Takes `n` permits, or none. A request for 0 is granted and changes nothing.
@@ -20,14 +21,14 @@ macro_rules! implement_limiter_methods {
         /// If they are not there. `retry_after` is `None` if they never can be.
         #[inline]
         pub fn try_acquire_n(&self, n: u64) -> Result<$crate::Grant, $crate::Denied> {
-            self.reserve_within(n, 0)
+            self.try_reserve(Request::new(n, 0))
         }
 
         /// Takes as many permits as are [`available`](Self::available), up to `n`, and returns how
         /// many. [`SlidingWindow`](crate::SlidingWindow) has an example.
         #[must_use = "fewer permits than asked for may have been granted"]
         pub fn try_acquire_up_to(&self, n: u64) -> u64 {
-            self.reserve_up_to(n).get_permits()
+            $crate::limiter::limit::reserve_up_to(self, n).map_or(0, |grant| grant.get_permits())
         }
 
         /// How many calls of [`try_acquire`](Self::try_acquire) would pass now. Takes nothing.
@@ -44,7 +45,7 @@ macro_rules! implement_limiter_methods {
 
         /// The policy in force. [`set_policy`](Self::set_policy) has an example.
         pub fn get_policy(&self) -> P {
-            self.with_store(Access::Read, |store, time| $crate::store::Members::get_policy(&store.members, time))
+            self.read_store($crate::store::Store::get_policy)
         }
 
         /// Reserves `n` permits that fall due within `max_wait`. The caller owes
@@ -55,7 +56,7 @@ macro_rules! implement_limiter_methods {
         /// then the whole wait.
         #[inline]
         pub fn reserve(&self, n: u64, max_wait: core::time::Duration) -> Result<$crate::Grant, $crate::Denied> {
-            self.reserve_within(n, $crate::outcome::to_nanos(max_wait))
+            self.try_reserve(Request::new(n, $crate::outcome::to_nanos(max_wait)))
         }
 
         /// Replaces a grant's estimated cost with the real one, at any later time and in any order.
@@ -74,7 +75,7 @@ macro_rules! implement_limiter_methods {
         /// # Ok::<(), atomic_limiter::Denied>(())
         /// ```
         pub fn settle_grant(&self, grant: $crate::Grant, actual_permits: u64) {
-            self.settle_permits(&grant, actual_permits);
+            $crate::limiter::limit::settle_grant(self, &grant, actual_permits);
         }
 
         /// Returns permits that were not used: [`settle_grant`](Self::settle_grant) at 0.
@@ -89,7 +90,7 @@ macro_rules! implement_limiter_methods {
         /// # Ok::<(), atomic_limiter::Denied>(())
         /// ```
         pub fn refund(&self, grant: $crate::Grant) {
-            self.settle_permits(&grant, 0);
+            self.settle_grant(grant, 0);
         }
 
         /// Charges `n` permits that have been used already. What is not available becomes debt,
@@ -103,7 +104,7 @@ macro_rules! implement_limiter_methods {
         /// assert_eq!(limiter.try_acquire().unwrap_err().retry_after().unwrap().as_secs(), 2);
         /// ```
         pub fn charge_permits(&self, n: u64) {
-            self.settle_permits(&$crate::Grant::EMPTY, n);
+            $crate::limiter::limit::charge_permits(self, None, n);
         }
 
         /// Grants nothing for `duration`, to queued waiters either, as after a 429 with
@@ -118,7 +119,7 @@ macro_rules! implement_limiter_methods {
         /// assert_eq!(limiter.try_acquire().unwrap_err().retry_after(), Some(Duration::from_secs(30)));
         /// ```
         pub fn pause_grants(&self, duration: core::time::Duration) {
-            self.pause_store($crate::outcome::to_nanos(duration));
+            $crate::limiter::limit::pause_grants(self, $crate::outcome::to_nanos(duration));
         }
 
         /// Changes the policy while the limit is in use. No decision waits for the change.
@@ -139,7 +140,7 @@ macro_rules! implement_limiter_methods {
         /// ```
         #[cfg(feature = "std")]
         pub fn set_policy(&self, policy: P) {
-            self.change_limit(usize::MAX, || self.replace_policy(&policy));
+            $crate::wait::queue::run_with_suspended_queue(self, usize::MAX, || self.replace_policy(&policy));
         }
 
         /// A [`Lease`](crate::Lease) that takes `batch` permits at a time, or as many as there are.

@@ -1,10 +1,10 @@
 //! Who asks: the in-process front ends, and what they share with a key's handle.
 
-pub mod access;
-#[cfg(feature = "std")]
-pub mod backend;
 mod direct;
+#[cfg(feature = "std")]
+pub mod erased;
 mod lease;
+pub mod limit;
 mod methods;
 #[cfg(feature = "std")]
 pub mod multi;

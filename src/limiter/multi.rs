@@ -1,157 +1,172 @@
 //! Several limiters, each with its own cost.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::future::{poll_fn, ready};
 
-use super::backend::{Backend, RateLimiter, SyncRateLimiter, TimedBackend};
-use crate::algorithm::Request;
+use super::erased::{RateLimiter, SyncRateLimiter, get_limit, get_timed_store};
+use super::limit::Limit;
+use crate::algorithm::{Decision, Request};
 use crate::outcome::{Denied, Grant, NEVER};
-use crate::store::multi::{JointDecision, Participants, Probe, reserve_all};
+use crate::store::member::LockMode;
+use crate::store::multi::{Participants, Probe, reserve_all};
+use crate::store::settlement::Adjustment;
+use crate::wait::can_bypass_queue;
 use crate::wait::joint::{JointLimit, JointResult, acquire_jointly};
 use crate::wait::waiter::poll_budget;
 
-/// One limiter's part of a request. With no permits, it takes no part.
+/// Up to this many limiters are compared in pairs, which is faster than hashing them.
+const MAX_PAIRWISE_COUNT: usize = 16;
+
+/// One limiter's part of a request.
 pub struct Charge<'a> {
-    backend: &'a dyn Backend,
+    limit: &'a dyn Limit,
     permits: u64,
-    /// The probe's reading of the limiter's clock.
+    /// The charge that holds this one's permits: the first to the same limiter.
+    first_index: usize,
+    /// The probe's timestamp.
     now: u64,
     pub grant: Grant,
 }
 
 impl<'a> Charge<'a> {
     #[inline(always)]
-    pub fn new(backend: &'a dyn Backend, permits: u64) -> Self {
-        Self { backend, permits, now: 0, grant: Grant::EMPTY }
+    pub fn new(limit: &'a dyn Limit, permits: u64) -> Self {
+        Self { limit, permits, first_index: 0, now: 0, grant: Grant::EMPTY }
     }
 }
 
-impl Participants for &mut [Charge<'_>] {
+struct JointRequest<'a, 'b> {
+    charges: &'a mut [Charge<'b>],
+    max_wait: u64,
+    /// The charge with the longest wait, or whose commit was tried last.
+    blocking_index: usize,
+}
+
+impl Participants for JointRequest<'_, '_> {
     type Error = Infallible;
 
     #[inline(always)]
     fn get_count(&self) -> usize {
-        self.len()
+        self.charges.len()
     }
 
     #[inline(always)]
-    fn probe_request(&mut self, index: usize) -> Probe {
-        let charge = &mut self[index];
-        if charge.permits == 0 {
-            return Probe::READY;
+    fn probe_request(&mut self) -> Result<Probe, Infallible> {
+        let mut joint = Probe::ready(0);
+        for (index, charge) in self.charges.iter_mut().enumerate() {
+            if charge.permits > 0 {
+                let probe = charge.limit.probe_request(Request::new(charge.permits, self.max_wait));
+                charge.now = probe.now;
+                joint.is_admitted &= probe.is_admitted;
+                if probe.wait > joint.wait {
+                    (self.blocking_index, joint.wait) = (index, probe.wait);
+                }
+            }
         }
-        if let Some(now) = charge.backend.probe_now(charge.permits) {
-            charge.now = now;
-            return Probe::READY;
-        }
-        let ready_time;
-        (charge.now, ready_time) = charge.backend.get_ready_time(0, charge.permits);
-        Probe::new(ready_time, charge.now)
+        Ok(joint)
     }
 
     #[inline(always)]
-    fn commit_request(
-        &mut self,
-        index: usize,
-        wait: u64,
-    ) -> Result<Result<(), Denied>, Infallible> {
-        let Charge { backend, permits, now, grant } = &mut self[index];
-        if *permits == 0 {
-            return Ok(Ok(()));
-        }
-        if wait == 0 {
-            return Ok(backend.reserve_at(*permits, *now).map(|granted| *grant = granted));
-        }
-        let request = Request {
-            not_before: now.saturating_add(wait),
-            as_of: Some(*now),
-            ..Request::new(*permits, wait)
-        };
-        Ok(backend.reserve_request(request).map(|granted| *grant = granted))
+    fn commit_request(&mut self, index: usize, wait: u64) -> Result<Decision<()>, Infallible> {
+        let Charge { limit, permits, now, grant, .. } = &mut self.charges[index];
+        self.blocking_index = index;
+        let decision = limit.try_reserve(Request::new(*permits, 0).delay_by(*now, wait));
+        Ok(decision.map(|granted| *grant = granted))
     }
 
     #[inline(always)]
     fn roll_back_request(&mut self, index: usize) {
-        let grant = std::mem::replace(&mut self[index].grant, Grant::EMPTY);
-        if grant.get_permits() > 0 {
-            self[index].backend.roll_back_grant(&grant);
-        }
+        let grant = std::mem::replace(&mut self.charges[index].grant, Grant::EMPTY);
+        self.charges[index].limit.adjust_limit(Adjustment::refund_whole(&grant, LockMode::Bounded));
     }
 }
 
-/// Charges all of `charges` or none. No limiter may appear twice.
+/// Charges all of `charges` or none. No limiter may have permits in two of them. A refusal has the
+/// index of the one whose wait is longest.
 #[inline(always)]
-pub fn reserve_charges(mut charges: &mut [Charge<'_>], max_wait: u64) -> JointDecision {
-    let Ok(decision) = reserve_all(&mut charges, max_wait);
-    if decision.is_err() {
-        charges.iter().for_each(|charge| charge.backend.record_refusal(charge.permits));
-    }
-    decision
+pub fn reserve_charges(charges: &mut [Charge<'_>], max_wait: u64) -> Result<(), (usize, Denied)> {
+    let mut request = JointRequest { charges, max_wait, blocking_index: 0 };
+    let Ok(decision) = reserve_all(&mut request, max_wait);
+    decision.map_err(|denied| (request.blocking_index, denied))
 }
 
-/// Waits for all of `limits`, which are those of `backends`.
-pub async fn wait_for_charges(
-    backends: &[&dyn TimedBackend],
-    limits: &[JointLimit<'_>],
-) -> JointResult {
-    acquire_jointly(limits, |skipped_index, max_wait| {
-        let get_permits =
-            |index: usize| if skipped_index == Some(index) { 0 } else { limits[index].permits };
-        let mut charges: Vec<_> = backends
-            .iter()
-            .enumerate()
-            .map(|(index, backend)| Charge::new(*backend, get_permits(index)))
-            .collect();
-        ready(
-            reserve_charges(&mut charges, max_wait)
-                .map(|_| charges.into_iter().map(|charge| charge.grant).collect()),
-        )
-    })
-    .await
-}
-
-/// A request in which each limiter's permits are summed at its first appearance.
-struct MergedRequest<const N: usize> {
-    permits: [u64; N],
-    /// For each entry, the index of its limiter's first appearance.
-    first_indices: [usize; N],
-}
-
-impl<const N: usize> MergedRequest<N> {
-    #[inline(always)]
-    fn new(entries: &[(&dyn Backend, u64); N]) -> Self {
-        let identities = entries.map(|(backend, _)| backend.get_identity(false));
-        let mut merged = Self { permits: [0; N], first_indices: [0; N] };
-        for (index, (backend, permits)) in entries.iter().enumerate() {
-            let is_same = |other: &usize| {
-                identities[*other] == identities[index]
-                    && entries[*other].0.get_identity(true) == backend.get_identity(true)
-            };
-            let first_index = (0..index).find(is_same).unwrap_or(index);
-            merged.first_indices[index] = first_index;
-            merged.permits[first_index] = merged.permits[first_index].saturating_add(*permits);
-        }
-        merged
-    }
-
-    #[inline(always)]
-    fn split_grants<'a>(
-        &self,
-        permits: [u64; N],
-        get_grant: impl Fn(usize) -> &'a Grant,
-    ) -> [Grant; N] {
-        std::array::from_fn(|index| {
-            get_grant(self.first_indices[index]).split_permits(permits[index])
+/// Waits for each limiter's permits, within its timeout. No limiter may have permits twice.
+pub async fn wait_for_charges(requests: &[(&dyn RateLimiter, u64, u64)]) -> JointResult {
+    let limits: Vec<_> = (requests.iter())
+        .map(|&(limiter, permits, timeout)| JointLimit {
+            store: get_timed_store(limiter),
+            permits,
+            timeout,
         })
-    }
+        .collect();
+    let reserve_others = |skipped_index, max_wait| {
+        let mut charges: Vec<_> = (requests.iter().enumerate())
+            .map(|(index, &(limiter, permits, _))| {
+                Charge::new(
+                    get_limit(limiter),
+                    if skipped_index == Some(index) { 0 } else { permits },
+                )
+            })
+            .collect();
+        let decision = reserve_charges(&mut charges, max_wait);
+        ready(decision.map(|()| charges.into_iter().map(|charge| charge.grant).collect()))
+    };
+    acquire_jointly(&limits, reserve_others).await
+}
 
-    #[inline(always)]
-    fn try_reserve(&self, entries: &[(&dyn Backend, u64); N]) -> Result<[Grant; N], Denied> {
-        let mut charges: [_; N] =
-            std::array::from_fn(|index| Charge::new(entries[index].0, self.permits[index]));
-        reserve_charges(&mut charges, 0).map_err(|(_, denied)| denied)?;
-        Ok(self.split_grants(entries.map(|(_, permits)| permits), |index| &charges[index].grant))
+/// Sums each limiter's permits in its first charge.
+#[inline(always)]
+fn merge_charges(charges: &mut [Charge<'_>]) {
+    let mut first_indices = (charges.len() > MAX_PAIRWISE_COUNT).then(HashMap::new);
+    for index in 0..charges.len() {
+        let limit = charges[index].limit;
+        let is_same = |other: &Charge<'_>| {
+            other.limit.get_state_id() == limit.get_state_id()
+                && other.limit.compute_key_id() == limit.compute_key_id()
+        };
+        let first_index = match &mut first_indices {
+            None => charges[..index].iter().position(is_same).unwrap_or(index),
+            Some(map) => {
+                *map.entry((limit.get_state_id(), limit.compute_key_id())).or_insert(index)
+            }
+        };
+        let permits = std::mem::take(&mut charges[index].permits);
+        charges[first_index].permits = charges[first_index].permits.saturating_add(permits);
+        charges[index].first_index = first_index;
     }
+}
+
+#[inline(always)]
+fn reserve_merged(charges: &mut [Charge<'_>]) -> Result<(), Denied> {
+    merge_charges(charges);
+    reserve_charges(charges, 0).map_err(|(_, denied)| denied)
+}
+
+#[inline(always)]
+fn split_grant(charges: &[Charge<'_>], index: usize, permits: u64) -> Grant {
+    charges[charges[index].first_index].grant.split_permits(permits)
+}
+
+#[inline(always)]
+fn can_bypass_queues(requests: &[(&dyn RateLimiter, u64)]) -> bool {
+    requests.iter().all(|&(limiter, permits)| can_bypass_queue(get_limit(limiter), permits))
+}
+
+async fn wait_for_merged(requests: &[(&dyn RateLimiter, u64)]) -> Result<Vec<Grant>, Denied> {
+    let (merged, first_indices): (Vec<_>, Vec<_>) = {
+        let mut charges: Vec<_> = requests
+            .iter()
+            .map(|&(limiter, permits)| Charge::new(get_limit(limiter), permits))
+            .collect();
+        merge_charges(&mut charges);
+        (requests.iter().zip(charges))
+            .map(|((limiter, _), charge)| ((*limiter, charge.permits, NEVER), charge.first_index))
+            .unzip()
+    };
+    let grants = wait_for_charges(&merged).await.map_err(|(_, denied)| denied)?;
+    let pairs = requests.iter().zip(first_indices);
+    Ok(pairs.map(|((_, permits), index)| grants[index].split_permits(*permits)).collect())
 }
 
 /// Takes permits from several limiters, each with its own cost: from all of them, or from none.
@@ -176,8 +191,9 @@ impl<const N: usize> MergedRequest<N> {
 pub fn try_acquire_all<const N: usize>(
     requests: [(&dyn SyncRateLimiter, u64); N],
 ) -> Result<[Grant; N], Denied> {
-    let entries = requests.map(|(limiter, permits)| (limiter.as_backend(), permits));
-    MergedRequest::new(&entries).try_reserve(&entries)
+    let mut charges = requests.map(|(limiter, permits)| Charge::new(get_limit(limiter), permits));
+    reserve_merged(&mut charges)?;
+    Ok(std::array::from_fn(|index| split_grant(&charges, index, requests[index].1)))
 }
 
 /// As [`try_acquire_all`], but waits until every limit holds at the same moment.
@@ -200,23 +216,12 @@ pub async fn acquire_all<const N: usize>(
     requests: [(&dyn RateLimiter, u64); N],
 ) -> Result<[Grant; N], Denied> {
     poll_fn(poll_budget).await;
-    let backends = requests.map(|(limiter, _)| limiter.as_timed_backend());
-    let merged = {
-        let entries = requests.map(|(limiter, permits)| (limiter.as_backend(), permits));
-        let merged = MergedRequest::new(&entries);
-        if entries.iter().all(|(backend, permits)| *permits == 0 || !backend.has_waiters())
-            && let Ok(grants) = merged.try_reserve(&entries)
-        {
-            return Ok(grants);
-        }
-        merged
-    };
-    let limits: [_; N] = std::array::from_fn(|index| JointLimit {
-        store: backends[index],
-        permits: merged.permits[index],
-        timeout: NEVER,
-    });
-    let grants =
-        Box::pin(wait_for_charges(&backends, &limits)).await.map_err(|(_, denied)| denied)?;
-    Ok(merged.split_grants(requests.map(|(_, permits)| permits), |index| &grants[index]))
+    if can_bypass_queues(&requests)
+        && let Ok(grants) =
+            try_acquire_all(requests.map(|(limiter, permits)| (limiter as _, permits)))
+    {
+        return Ok(grants);
+    }
+    let grants = Box::pin(wait_for_merged(&requests)).await?;
+    Ok(grants.try_into().expect("there is a grant for each request"))
 }

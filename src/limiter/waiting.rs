@@ -5,35 +5,28 @@ use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use super::access::StoreAccess;
-use crate::clock::{Clock, Timer};
+use super::limit::Limit;
+use crate::algorithm::Request;
 use crate::outcome::{Denied, Grant};
-use crate::wait::BoxFuture;
 use crate::wait::waiter::{block_in_queue, poll_budget, wait_in_queue};
+use crate::wait::{BoxFuture, TimedStore, can_bypass_queue};
 
 /// The grant, if nobody is waiting and the permits are there.
 #[inline(always)]
-fn try_skip_queue(limiter: &impl StoreAccess, permits: u64) -> Option<Grant> {
-    if permits > 0 && limiter.is_queue_active() {
-        None
-    } else {
-        limiter.reserve_within(permits, 0).ok()
-    }
+pub fn try_bypass_queue(limit: &(impl Limit + ?Sized), request: Request) -> Option<Grant> {
+    if can_bypass_queue(limit, request.permits) { limit.try_reserve(request).ok() } else { None }
 }
 
 #[inline(always)]
 pub fn acquire_blocking(
-    limiter: &impl StoreAccess,
+    limit: &(impl Limit + ?Sized),
     permits: u64,
     timeout: u64,
 ) -> Result<Grant, Denied> {
-    if let Some(grant) = try_skip_queue(limiter, permits) {
-        return Ok(grant);
+    match try_bypass_queue(limit, Request::new(permits, 0)) {
+        Some(grant) => Ok(grant),
+        None => block_in_queue(limit.as_queue_store(), permits, timeout),
     }
-    let timeline = limiter.get_timeline();
-    block_in_queue(limiter, permits, timeout, &|time| {
-        timeline.clock.park_until(timeline.to_reading(time))
-    })
 }
 
 /// The future of `acquire` on an `L`, which it holds as an `H`. It allocates only if it waits.
@@ -56,7 +49,7 @@ impl<L, H> Acquire<'_, L, H> {
 
 impl<'a, L, H> Future for Acquire<'a, L, H>
 where
-    L: StoreAccess<Clock: Timer> + Sync + 'a,
+    L: Limit + TimedStore + 'a,
     H: Borrow<L> + Copy + Send + 'a,
 {
     type Output = Result<Grant, Denied>;
@@ -66,7 +59,7 @@ where
         let Self { limiter, permits, timeout, .. } = *self;
         if self.queued.is_none() {
             ready!(poll_budget(context));
-            if let Some(grant) = try_skip_queue(limiter.borrow(), permits) {
+            if let Some(grant) = try_bypass_queue(limiter.borrow(), Request::new(permits, 0)) {
                 return Poll::Ready(Ok(grant));
             }
         }

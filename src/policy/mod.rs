@@ -15,9 +15,9 @@ pub use smooth_warming_up::SmoothWarmingUp;
 pub use token_bucket::TokenBucket;
 
 use crate::algorithm::gcra::Gcra;
-use crate::algorithm::{Algorithm, PolicyParameters};
-use crate::store::Members;
-use crate::store::member::{MemberStore, Parameters};
+use crate::store::generation::SinglePolicy;
+use crate::store::layout::PolicyLayout;
+use crate::store::member::MemberStore;
 
 /// What a limiter allows: [`TokenBucket`], [`SlidingWindow`], [`LeakyBucket`], [`SmoothBursty`],
 /// [`SmoothWarmingUp`], or a tuple of two to four of them. The trait is sealed.
@@ -38,7 +38,10 @@ use crate::store::member::{MemberStore, Parameters};
     note = "a `Rate` needs a policy around it, as in `TokenBucket::new(rate)` or `SlidingWindow::new(rate)`",
     note = "a tuple must be flat, with two to four policies"
 )]
-pub trait Policy: Sealed + Copy + PartialEq + core::fmt::Debug + Send + Sync + 'static {}
+pub trait Policy:
+    PolicyLayout + Copy + PartialEq + core::fmt::Debug + Send + Sync + 'static
+{
+}
 
 /// A policy that [`Limiter::const_new`](crate::Limiter::const_new) accepts: [`TokenBucket`] or
 /// [`LeakyBucket`].
@@ -57,7 +60,7 @@ pub trait Policy: Sealed + Copy + PartialEq + core::fmt::Debug + Send + Sync + '
     note = "use `static LIMITER: LazyLock<Limiter<_>> = LazyLock::new(|| Limiter::new(policy))`"
 )]
 pub trait ConstPolicy:
-    Policy + Parameters<Algorithm = Gcra> + Sealed<Members = MemberStore<Self>>
+    Policy + SinglePolicy<Algorithm = Gcra> + PolicyLayout<Members = (MemberStore<Self>,)>
 {
 }
 
@@ -77,49 +80,17 @@ pub trait AdjustablePolicy: Policy {}
 #[cfg(feature = "std")]
 impl<P: Policy> AdjustablePolicy for P {}
 
-/// Keeps [`Policy`] closed, and leads from a policy to its state.
-pub trait Sealed: Sized {
-    type Members: Members<Policy = Self>;
-
-    /// Whether [`as_gcra`](Self::as_gcra) returns the algorithm.
-    const IS_INLINE: bool = false;
-
-    /// The algorithm of the member at `index`, which is below `Members::COUNT`.
-    fn get_parameters(&self, index: usize) -> PolicyParameters;
-
-    /// The algorithm, if the policy's whole state is one word.
-    #[inline(always)]
-    fn as_gcra(&self) -> Option<&Gcra> {
-        None
-    }
-}
-
 /// Makes a type a policy, given its algorithm.
 macro_rules! implement_policy {
     ($policy:ty: $algorithm:ty, |$this:ident| $get:expr) => {
         impl $crate::policy::Policy for $policy {}
 
-        impl $crate::store::member::Parameters for $policy {
+        impl $crate::store::generation::SinglePolicy for $policy {
             type Algorithm = $algorithm;
 
             #[inline(always)]
             fn get_algorithm(&$this) -> &$algorithm {
                 $get
-            }
-        }
-
-        impl $crate::policy::Sealed for $policy {
-            type Members = $crate::store::member::MemberStore<Self>;
-
-            const IS_INLINE: bool = <$algorithm as $crate::algorithm::Algorithm>::IS_INLINE;
-
-            fn get_parameters(&$this, _: usize) -> $crate::algorithm::PolicyParameters {
-                $crate::algorithm::Algorithm::to_parameters($get)
-            }
-
-            #[inline(always)]
-            fn as_gcra(&$this) -> Option<&$crate::algorithm::gcra::Gcra> {
-                $crate::algorithm::Algorithm::as_gcra($get)
             }
         }
     };
@@ -131,20 +102,9 @@ implement_policy!(Gcra: Gcra, |self| self);
 implement_policy!(crate::algorithm::sliding_log::SlidingLog: Self, |self| self);
 implement_policy!(crate::algorithm::warm_up::WarmUp: Self, |self| self);
 
-macro_rules! implement_tuple_policy {
-    ($($P:ident $index:tt),+) => {
-        impl<$($P: Policy + Parameters),+> Policy for ($($P,)+) {}
-
-        impl<$($P: Policy + Parameters),+> Sealed for ($($P,)+) {
-            type Members = ($(MemberStore<$P>,)+);
-
-            fn get_parameters(&self, index: usize) -> PolicyParameters {
-                [$(self.$index.get_algorithm().to_parameters()),+][index]
-            }
-        }
-    };
+macro_rules! implement_for_tuples {
+    ($(($($P:ident),+)),+) => {$(
+        impl<$($P: Policy + SinglePolicy),+> Policy for ($($P,)+) {}
+    )+};
 }
-
-implement_tuple_policy!(A 0, B 1);
-implement_tuple_policy!(A 0, B 1, C 2);
-implement_tuple_policy!(A 0, B 1, C 2, D 3);
+implement_for_tuples!((A, B), (A, B, C), (A, B, C, D));

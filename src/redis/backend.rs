@@ -16,11 +16,10 @@ use crate::KeyHasher;
 use crate::algorithm::{Algorithm, Debt, PolicyParameters, QuotaStatus, ReadyTime};
 use crate::clock::{Clock, DefaultClock};
 use crate::error::Checked;
-use crate::limiter::backend::Backend;
+use crate::limiter::limit::Limit;
 use crate::outcome::{Denied, Grant, NEVER, RECEIPT_BITS};
 use crate::policy::Policy;
 use crate::rate::SECOND;
-use crate::store::Members;
 use crate::sync::lock_mutex;
 use crate::wait::keyed::KeyQueues;
 
@@ -58,7 +57,7 @@ impl RemotePolicy {
             })
         };
         Ok(Arc::new(Self {
-            members: (0..P::Members::COUNT).map(create_member).collect::<Checked<_>>()?,
+            members: (0..P::COUNT).map(create_member).collect::<Checked<_>>()?,
             typed: Box::new(policy),
         }))
     }
@@ -416,7 +415,7 @@ impl KeyCall {
 
     /// Runs `operation` on the in-process limit, which starts from the cached state. `None` if the
     /// server has another kind of fallback.
-    pub fn with_fallback<T>(&self, operation: impl FnOnce(&dyn Backend) -> T) -> Option<T> {
+    pub fn with_fallback<T>(&self, operation: impl FnOnce(&dyn Limit) -> T) -> Option<T> {
         let RedisBackend { server, fallback, cache, max_fallback_keys, .. } = &*self.backend;
         if server.fallback != Fallback::InProcess {
             return None;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use super::router::{RecoveryListener, Router};
 use crate::algorithm::Debt;
 use crate::keyed::KeyedLimiter;
-use crate::limiter::backend::Backend;
+use crate::limiter::limit::Limit;
 use crate::policy::Policy;
 use crate::store::{MAX_MEMBERS, create_state_id};
 use crate::sync::lock_mutex;
@@ -32,7 +32,7 @@ pub trait FallbackPolicy: Send + Sync {
         store: &FallbackStore,
         key: &[u8],
         seed: Option<FallbackSeed>,
-        operation: &mut dyn FnMut(&dyn Backend),
+        operation: &mut dyn FnMut(&dyn Limit),
     );
 
     fn reset_key(&self, store: &FallbackStore, key: &[u8]);
@@ -53,7 +53,7 @@ impl<P: Policy> FallbackPolicy for P {
         store: &FallbackStore,
         key: &[u8],
         seed: Option<FallbackSeed>,
-        operation: &mut dyn FnMut(&dyn Backend),
+        operation: &mut dyn FnMut(&dyn Limit),
     ) {
         let handle = get_limiter::<P>(store).select_key(key).with_policy(*self);
         if let Some(FallbackSeed { debts, paused_for }) = seed {

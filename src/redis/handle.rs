@@ -6,7 +6,7 @@ use super::RedisPolicy;
 use super::backend::{RemoteKey, RemotePolicy};
 use crate::error::ConfigError;
 use crate::outcome::{Denied, Grant, Status, to_nanos};
-use crate::wait::QueueStore;
+use crate::wait::can_bypass_queue;
 use crate::wait::waiter::wait_in_queue;
 
 /// One key of a [`RedisLimiter`](super::RedisLimiter), with the methods of a
@@ -101,7 +101,7 @@ impl<P: RedisPolicy> RedisKeyHandle<P> {
             return Ok(Grant::EMPTY);
         }
         // Calls that need no wait go in parallel, and a refusal refreshes the queue's estimates.
-        if !self.key.has_waiters()
+        if can_bypass_queue(&self.key, n)
             && let Ok(grant) = self.key.reserve_cancellably(n).await
         {
             return Ok(grant);

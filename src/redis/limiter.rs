@@ -11,7 +11,7 @@ use super::operations::replace_default_policy;
 use crate::error::ConfigError;
 use crate::outcome::{Denied, Grant, to_nanos};
 use crate::policy::{LeakyBucket, Policy, SlidingWindow, SmoothBursty, TokenBucket};
-use crate::store::member::Parameters;
+use crate::store::generation::SinglePolicy;
 use crate::sync::lock_mutex;
 
 /// A policy that Redis can hold: [`TokenBucket`], [`LeakyBucket`], [`SlidingWindow`],
@@ -33,7 +33,7 @@ impl RedisPolicy for SmoothBursty {}
 
 macro_rules! implement_for_tuples {
     ($(($($P:ident),+)),+) => {$(
-        impl<$($P: RedisPolicy + Parameters),+> RedisPolicy for ($($P,)+) {}
+        impl<$($P: RedisPolicy + SinglePolicy),+> RedisPolicy for ($($P,)+) {}
     )+};
 }
 implement_for_tuples!((A, B), (A, B, C), (A, B, C, D));

@@ -16,6 +16,7 @@ use super::script::{Call, MAX_MICROS, Operation};
 use super::server::Fallback;
 use crate::algorithm::{PolicyParameters, QuotaStatus, ReadyTime, Request};
 use crate::clock::{Clock, DEFAULT_SLACK, DefaultClock, Timer};
+use crate::limiter::limit::{charge_permits, pause_grants, settle_grant};
 use crate::outcome::{Denied, Grant, to_nanos};
 use crate::rate::SECOND;
 use crate::wait::queue::Suspension;
@@ -193,8 +194,8 @@ fn get_stateless_status(call: &KeyCall, now: u64) -> QuotaStatus {
 
 fn reserve_in_fallback(call: &KeyCall, max_wait: u64, now: u64) -> Result<RemoteGrant, Denied> {
     call.backend.fallback_count.fetch_add(1, Relaxed);
-    let in_process = call.with_fallback(|backend| {
-        Ok((backend.reserve_request(Request::new(call.permits, max_wait))?, backend.load_quota()))
+    let in_process = call.with_fallback(|limit| {
+        Ok((limit.try_reserve(Request::new(call.permits, max_wait))?, limit.get_quota()))
     });
     let (grant, status) = match (in_process, call.backend.server.fallback) {
         (Some(decision), _) => decision?,
@@ -245,7 +246,7 @@ fn settle_charge(
         // The fallback's own grant, or another limiter's.
         (false, _) => call
             .has_fallback_store()
-            .then(|| call.with_fallback(|backend| backend.settle_charge(grant, actual_permits)))
+            .then(|| call.with_fallback(|limit| settle_grant(limit, grant, actual_permits)))
             .and(None),
     };
     async move {
@@ -253,7 +254,7 @@ fn settle_charge(
             && remote.await.is_none()
             && is_overrun
         {
-            call.with_fallback(|backend| backend.settle_charge(&Grant::EMPTY, call.permits));
+            call.with_fallback(|limit| charge_permits(limit, None, call.permits));
         }
     }
 }
@@ -287,7 +288,7 @@ impl RemoteKey {
         }
         let status = run_operation(&call, Operation::Status, 0, None).await;
         status
-            .or_else(|| call.with_fallback(|backend| backend.load_quota()))
+            .or_else(|| call.with_fallback(|limit| limit.get_quota()))
             .unwrap_or_else(|| get_stateless_status(&call, DefaultClock.now_nanos()))
     }
 
@@ -311,7 +312,7 @@ impl RemoteKey {
             run_operation(&call, Operation::Pause, duration.div_ceil(1_000).min(MAX_MICROS), None)
         };
         if pausing.await.is_none() {
-            call.with_fallback(|backend| backend.pause_for(duration));
+            call.with_fallback(|limit| pause_grants(limit, duration));
         }
     }
 
@@ -368,6 +369,10 @@ impl QueueStore for RemoteKey {
 
     fn read_time(&self) -> u64 {
         DefaultClock.now_nanos()
+    }
+
+    fn park_until(&self, time: u64) {
+        DefaultClock.park_until(time);
     }
 
     fn get_supplied_policy(&self) -> SuppliedPolicy {

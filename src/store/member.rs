@@ -1,34 +1,18 @@
 //! One algorithm's state, with the retries, locks and migrations around it.
 
-#[cfg(feature = "keyed")]
-mod evictable;
-
 use core::cell::Cell;
-use core::sync::atomic::Ordering::{AcqRel, Acquire};
+use core::sync::atomic::Ordering::AcqRel;
 
-#[cfg(feature = "keyed")]
-pub use evictable::EvictableMember;
-
-use super::generation::{AttemptError, Generation, decide_request};
-use super::{Members, ReadTime, Stored};
+use super::generation::{Attempt, Generation, SinglePolicy, StateOf, reserve_with_retries};
+use super::{Generations, ReadTime};
 use crate::algorithm::{
     Algorithm, Decision, Edit, Ledger, Origin, QuotaStatus, ReadyTime, Refund, RefundOutcome,
     Request, Times,
 };
-use crate::state::{Retired, UpdateError};
+use crate::state::{ObservedState, Retired, UpdateError};
 use crate::sync::{AtomicU64, Mutex, const_fn, lock_mutex, lock_mutex_bounded};
-#[cfg(feature = "std")]
-use {super::migration::Successors, crate::sync::OnceBox};
-
-/// A policy that is one algorithm.
-pub trait Parameters: Copy + PartialEq + Send + Sync + 'static {
-    type Algorithm: Algorithm;
-
-    fn get_algorithm(&self) -> &Self::Algorithm;
-}
-
-pub type StateOf<P> = <<P as Parameters>::Algorithm as Algorithm>::State;
-pub type LedgerOf<P> = <<P as Parameters>::Algorithm as Algorithm>::Ledger;
+#[cfg(feature = "keyed")]
+use crate::{algorithm::Debt, algorithm::ledger::BucketLedger};
 
 /// What a settlement or a change of policy needs of its store.
 #[derive(Clone, Copy)]
@@ -39,14 +23,9 @@ pub struct Context<'a> {
 
 impl Context<'_> {
     /// Returns the previous number.
-    pub fn advance_sequence(&self) -> u64 {
+    fn advance_sequence(&self) -> u64 {
         // Pairs with `Store::get_sequence`.
         self.sequence.fetch_add(1, AcqRel)
-    }
-
-    #[inline]
-    pub fn get_sequence(&self) -> u64 {
-        self.sequence.load(Acquire)
     }
 }
 
@@ -57,329 +36,252 @@ pub enum LockMode {
     Bounded,
 }
 
-/// The operations of a [`MemberStore`], whatever its algorithm.
+/// The operations of a [`MemberStore`], whatever its algorithm. [`Retired`] means that a key table
+/// has evicted it.
 pub trait Member: Sync {
-    /// One attempt at permits that are due at `now`.
-    fn try_reserve_at(&self, permits: u64, now: u64, sequence: &AtomicU64) -> Option<Decision>;
+    /// The general path. `conflict_timestamp` is from an attempt that lost a race.
+    fn try_reserve(
+        &self,
+        request: Request,
+        conflict_timestamp: Option<u64>,
+        time: ReadTime<'_>,
+    ) -> Result<Decision, Retired>;
 
-    fn reserve_permits(&self, request: Request, time: ReadTime<'_>) -> Stored<Decision>;
-
+    /// As [`Algorithm::get_ready_time`], from `start` on.
     fn get_ready_time(
         &self,
         start: u64,
         queued_permits: u64,
         permits: u64,
         time: ReadTime<'_>,
-    ) -> Stored<ReadyTime>;
+    ) -> Result<ReadyTime, Retired>;
 
-    fn get_status(&self, time: ReadTime<'_>) -> Stored<QuotaStatus>;
+    fn get_status(&self, time: ReadTime<'_>) -> Result<QuotaStatus, Retired>;
 
-    fn add_charge(&self, permits: &Cell<u64>, time: ReadTime<'_>) -> Stored<()>;
+    /// Counts `permits` down as it charges them.
+    fn add_charge(&self, permits: &Cell<u64>, time: ReadTime<'_>) -> Result<(), Retired>;
 
     /// Returns whether anything was restored.
-    fn refund_charge(&self, refund: Refund, mode: LockMode, context: Context<'_>) -> Stored<bool>;
+    fn refund_charge(
+        &self,
+        refund: Refund,
+        lock_mode: LockMode,
+        context: Context<'_>,
+    ) -> Result<bool, Retired>;
 
-    fn record_refusal(&self, time: ReadTime<'_>);
+    fn record_refusal(&self, time: ReadTime<'_>) -> Result<(), Retired>;
 
-    /// Runs `operation` under the settlement lock, unless the state has been evicted.
-    fn run_locked(&self, time: ReadTime<'_>, operation: &dyn Fn()) -> Stored<()>;
+    /// Runs `operation` under the settlement lock.
+    fn run_locked(&self, time: ReadTime<'_>, operation: &dyn Fn()) -> Result<(), Retired>;
+
+    /// The member's heap memory, and until when open grants depend on its ledger.
+    #[cfg(feature = "keyed")]
+    fn get_usage(&self, now: u64) -> (usize, u64);
+
+    /// Cheap, and changes whenever a decision changes the heap memory.
+    #[cfg(feature = "keyed")]
+    fn count_migrations(&self) -> u64;
 
     #[cfg(feature = "keyed")]
-    fn as_evictable(&self) -> &dyn EvictableMember;
+    fn get_debt(&self, now: u64, paused_until: u64) -> Debt;
+
+    /// Retires the state with no successor, and returns its last debt.
+    #[cfg(feature = "keyed")]
+    fn evict_state(&self, now: u64, pause_end: &dyn Fn() -> u64) -> Debt;
+
+    /// Sets the word of an unpublished bucket or, given none, undoes `evict_state`.
+    #[cfg(feature = "keyed")]
+    fn restore_word(&self, word: Option<u64>);
+
+    /// Sets the lowest sequence number that an unpublished member refunds, and a bucket's ledger.
+    #[cfg(feature = "keyed")]
+    fn import_ledger(&self, min_sequence: u64, ledger: Option<&BucketLedger>);
+}
+
+/// What the settlement lock guards.
+struct Settlements<L> {
+    ledger: L,
+    /// Grants with a lower sequence number were charged to a state that has gone.
+    min_sequence: u64,
 }
 
 #[repr(C)]
-pub struct MemberStore<P: Parameters> {
-    /// Inline, so that a limiter whose state never migrates pays for no indirection.
-    first: Generation<P>,
-    #[cfg(feature = "std")]
-    successors: OnceBox<Successors<P>>,
-    /// Whether threads may cache the current generation. A key's is not worth a cache entry.
-    #[cfg(feature = "std")]
-    is_cacheable: bool,
+pub struct MemberStore<P: SinglePolicy> {
+    generations: Generations<P>,
     /// Held by settlements and migrations, and by no decision that is due at once.
-    ledger: Mutex<LedgerOf<P>>,
+    settlements: Mutex<Settlements<<P::Algorithm as Algorithm>::Ledger>>,
 }
 
-impl<P: Parameters> MemberStore<P> {
+impl<P: SinglePolicy> MemberStore<P> {
     const_fn! {
-        pub const fn new(policy: P, word: u64, state: StateOf<P>, _is_cacheable: bool) -> Self {
+        pub const fn from_state(policy: P, word: u64, state: StateOf<P>, is_direct: bool) -> Self {
             Self {
-                first: Generation::new(policy, word, state),
-                #[cfg(feature = "std")]
-                successors: OnceBox::new(),
-                #[cfg(feature = "std")]
-                is_cacheable: _is_cacheable,
-                ledger: Mutex::new(Ledger::EMPTY),
+                generations: Generations::new(Generation::new(policy, word, state), is_direct),
+                settlements: Mutex::new(Settlements { ledger: Ledger::EMPTY, min_sequence: 0 }),
             }
         }
     }
 
-    /// Runs `operation` on the current generation, following migrations.
+    #[inline]
+    pub fn new(policy: &P, now: u64, origin: Origin) -> Self {
+        let (word, state) = policy.get_algorithm().create_state(now, origin);
+        Self::from_state(*policy, word, state, matches!(origin, Origin::Limiter))
+    }
+
+    /// As [`Generation::attempt_request`], on the generation that this thread used last.
     #[inline(always)]
-    fn with_generation<T>(
+    pub fn attempt_request(
         &self,
-        _time: &impl Fn() -> u64,
-        mut operation: impl FnMut(&Generation<P>) -> Result<T, UpdateError>,
-    ) -> Result<T, UpdateError> {
-        match operation(&self.first) {
-            #[cfg(feature = "std")]
-            Err(UpdateError::Retired) => match self.successors.get() {
-                Some(successors) => successors.with_current(&self.first, _time, operation),
-                None => Err(UpdateError::Retired),
-            },
-            result => result,
+        permits: u64,
+        expected: Option<&P>,
+        time: impl Fn() -> u64 + Copy,
+    ) -> Attempt {
+        match self.generations.get_first().attempt_request(permits, expected, time) {
+            Attempt::Retired => {
+                self.attempt_on_successor(permits, expected, time).unwrap_or(Attempt::Retired)
+            }
+            attempt => attempt,
         }
     }
 
-    /// Runs `read` on a consistent snapshot of the state.
+    /// Its result has a type of its own, or the first generation's would share its memory.
+    #[cold]
+    #[inline(never)]
+    fn attempt_on_successor(
+        &self,
+        permits: u64,
+        expected: Option<&P>,
+        time: impl Fn() -> u64 + Copy,
+    ) -> Option<Attempt> {
+        let attempt =
+            |generation: &Generation<P>| generation.attempt_request(permits, expected, time);
+        self.generations.with_last_used(attempt)
+    }
+
+    /// A cheap probe, after which a commit as of `now` will usually succeed. False proves nothing.
     #[inline(always)]
+    pub fn fits_now(&self, permits: u64, now: u64) -> bool {
+        let probe = |generation: &Generation<P>| generation.fits_now(permits, now);
+        probe(self.generations.get_first())
+            .unwrap_or_else(|| self.generations.with_last_used(probe) == Some(Some(true)))
+    }
+
+    /// Runs `attempt` on the current generation's word until it ends in anything but a conflict.
+    #[inline]
+    fn update_state<T>(
+        &self,
+        time: ReadTime<'_>,
+        mut attempt: impl FnMut(&Generation<P>, &mut ObservedState<'_>) -> Result<T, UpdateError>,
+    ) -> Result<T, UpdateError> {
+        self.generations.with_current(time, |generation| {
+            generation.word.update_state(|observed| attempt(generation, observed))
+        })
+    }
+
+    /// Runs `read` on a consistent snapshot of the state.
+    #[inline]
     fn read_state<T>(
         &self,
         time: ReadTime<'_>,
         read: impl Fn(&P::Algorithm, &StateOf<P>, u64) -> T,
-    ) -> Stored<T> {
-        let result = self.with_generation(
-            &time,
-            #[inline(always)]
-            |generation| {
-                generation.update_state(
-                    #[inline(always)]
-                    |algorithm, state, observed| {
-                        let value = read(algorithm, state, observed.get_value());
-                        if algorithm.as_gcra().is_some() {
-                            Ok(value)
-                        } else {
-                            observed.validate_read().map(|()| value)
-                        }
-                    },
-                )
-            },
-        );
+    ) -> Result<T, Retired> {
+        let result = self.update_state(time, |Generation { policy, state, .. }, observed| {
+            let algorithm = policy.get_algorithm();
+            let value = read(algorithm, state, observed.get_value());
+            if algorithm.as_gcra().is_none() {
+                observed.validate_read()?;
+            }
+            Ok(value)
+        });
         result.map_err(|_| Retired)
     }
 
-    /// Replaces the current generation. The caller holds the ledger's lock.
-    #[cfg(feature = "std")]
-    fn migrate_state(&self, policy: Option<&P>, edit: Edit, time: ReadTime<'_>) -> Stored<u64> {
-        let successors = self.successors.get_or_init(|| Successors::new(self.is_cacheable).into());
-        successors.migrate_current(&self.first, policy, edit, time)
-    }
-
-    #[cfg(not(feature = "std"))]
-    fn migrate_state(&self, _: Option<&P>, _: Edit, _: ReadTime<'_>) -> Stored<u64> {
-        Err(Retired)
-    }
-
-    /// One attempt on the newest generation.
-    #[cfg(feature = "std")]
-    #[cold]
-    #[inline(never)]
-    fn try_successor_once(
-        &self,
-        permits: u64,
-        expected_policy: Option<&P>,
-        paused_until: u64,
-        time: impl Fn() -> u64,
-    ) -> Result<Decision, Option<u64>> {
-        let attempt = self.successors.get().ok_or(None)?.with_last_used(
-            #[inline(always)]
-            |generation| generation.try_reserve_once(permits, expected_policy, paused_until, &time),
-        );
-        attempt.ok_or(None)?.map_err(AttemptError::into_reading)
-    }
-
-    #[cfg(feature = "std")]
-    #[cold]
-    #[inline(never)]
-    fn fits_successor(&self, permits: u64, now: u64) -> bool {
-        let probe = |generation: &Generation<P>| generation.fits_now(permits, now).unwrap_or(false);
-        self.successors.get().and_then(|successors| successors.with_last_used(probe)) == Some(true)
-    }
-
-    /// Handles what an attempt without the lock could not.
-    #[cold]
-    fn reserve_locked(&self, request: Request, time: ReadTime<'_>) -> Stored<Decision> {
-        let mut ledger = lock_mutex(&self.ledger);
-        loop {
-            match self.with_generation(&time, |Generation { policy, word, state, .. }| {
-                decide_request(
-                    policy.get_algorithm(),
-                    word,
-                    state,
-                    request,
-                    None,
-                    Some(&mut *ledger),
-                    time,
-                )
-            }) {
-                Err(UpdateError::NeedsCapacity(permits)) => {
-                    self.migrate_state(None, Edit::AddCapacity(permits), time)?
-                }
-                result => return result.map_err(|_| Retired),
-            };
-        }
-    }
-
-    #[inline(always)]
-    fn reserve_with_retries(
-        &self,
-        request: Request,
-        mut lost_at: Option<u64>,
-        time: &impl Fn() -> u64,
-    ) -> Stored<Decision> {
-        match self.with_generation(
-            time,
-            #[inline(always)]
-            |Generation { policy, word, state, .. }| {
-                decide_request(
-                    policy.get_algorithm(),
-                    word,
-                    state,
-                    request,
-                    lost_at.take(),
-                    None,
-                    time,
-                )
-            },
-        ) {
-            Ok(decision) => Ok(decision),
-            Err(UpdateError::Retired) => Err(Retired),
-            Err(_) => self.reserve_locked(request, time),
-        }
-    }
-}
-
-impl<P: Parameters> Members for MemberStore<P> {
-    type Policy = P;
-
-    const COUNT: usize = 1;
-    // Only an algorithm that cannot reuse a reading does.
-    const RECORDS_REFUSALS: bool = !P::Algorithm::REUSES_READING;
-
     #[inline]
-    fn create_members(policy: &P, now: u64, origin: &dyn Fn(usize) -> Origin) -> Self {
-        let origin = origin(0);
-        let (word, state) = policy.get_algorithm().create_state(now, origin);
-        Self::new(*policy, word, state, matches!(origin, Origin::Limiter))
+    pub fn get_policy(&self, time: ReadTime<'_>) -> Result<P, Retired> {
+        self.update_state(time, |generation, _| Ok(generation.policy)).map_err(|_| Retired)
     }
 
-    #[inline(always)]
-    fn get_member(&self, _: usize) -> &dyn Member {
-        self
-    }
-
-    #[inline]
-    fn get_policy(&self, time: ReadTime<'_>) -> Stored<P> {
-        let policy = self.with_generation(&time, |generation| {
-            generation.update_state(|_, _, _| Ok(generation.policy))
-        });
-        policy.map_err(|_| Retired)
-    }
-
-    #[cfg(feature = "std")]
-    fn set_policy(&self, policy: &P, context: Context<'_>) -> Stored<()> {
-        let mut ledger = lock_mutex(&self.ledger);
+    pub fn set_policy(&self, policy: &P, context: Context<'_>) -> Result<(), Retired> {
+        let mut settlements = lock_mutex(&self.settlements);
         let previous = self.get_policy(context.time)?;
         if previous != *policy {
             // A grant with a number between these two may belong to either policy.
             let first_sequence = context.advance_sequence() + 1;
-            let changed_at = self.migrate_state(Some(policy), Edit::None, context.time)?;
+            let changed_at =
+                self.generations.migrate_state(Some(policy), Edit::None, context.time)?;
             let sequences = first_sequence..=context.advance_sequence();
-            previous.get_algorithm().record_change(&mut ledger, changed_at, sequences);
+            previous.get_algorithm().record_change(&mut settlements.ledger, changed_at, sequences);
         }
         Ok(())
     }
+}
 
-    #[inline(always)]
-    fn try_reserve_once(
-        &self,
-        permits: u64,
-        expected_policy: Option<&P>,
-        paused_until: u64,
-        time: impl Fn() -> u64,
-        _: &AtomicU64,
-    ) -> Result<Decision, Option<u64>> {
-        match self.first.try_reserve_once(permits, expected_policy, paused_until, &time) {
-            #[cfg(feature = "std")]
-            Err(AttemptError::Retired) => {
-                self.try_successor_once(permits, expected_policy, paused_until, time)
-            }
-            result => result.map_err(AttemptError::into_reading),
-        }
-    }
-
-    #[inline(always)]
-    fn fits_now(&self, permits: u64, now: u64) -> bool {
-        match self.first.fits_now(permits, now) {
-            #[cfg(feature = "std")]
-            Err(Retired) => self.fits_successor(permits, now),
-            result => result.unwrap_or(false),
-        }
-    }
-
-    #[inline(always)]
+impl<P: SinglePolicy> Member for MemberStore<P> {
     fn try_reserve(
         &self,
         request: Request,
-        lost_at: Option<u64>,
-        time: &impl Fn() -> u64,
-        _: &AtomicU64,
-    ) -> Stored<Decision> {
-        self.reserve_with_retries(request, lost_at, time)
+        mut conflict_timestamp: Option<u64>,
+        time: ReadTime<'_>,
+    ) -> Result<Decision, Retired> {
+        let mut settlements = None;
+        loop {
+            let result = self.generations.with_current(time, |generation| {
+                let (Generation { word, state, .. }, algorithm) =
+                    (generation, generation.policy.get_algorithm());
+                let attempt = |observed: &mut ObservedState<'_>, times, request| {
+                    let ledger = settlements
+                        .as_deref_mut()
+                        .map(|locked: &mut Settlements<_>| &mut locked.ledger);
+                    algorithm.try_reserve(state, observed, times, request, ledger)
+                };
+                reserve_with_retries(
+                    algorithm,
+                    word,
+                    request,
+                    conflict_timestamp.take(),
+                    &time,
+                    attempt,
+                )
+            });
+            match result {
+                Ok(decision) => return Ok(decision),
+                Err(UpdateError::Retired) => return Err(Retired),
+                Err(UpdateError::NeedsCapacity(permits)) if settlements.is_some() => {
+                    self.generations.migrate_state(None, Edit::AddCapacity(permits), time)?;
+                }
+                Err(_) => _ = settlements.get_or_insert_with(|| lock_mutex(&self.settlements)),
+            }
+        }
     }
-}
 
-impl<P: Parameters> Member for MemberStore<P> {
-    #[inline(always)]
-    fn try_reserve_at(&self, permits: u64, now: u64, sequence: &AtomicU64) -> Option<Decision> {
-        self.try_reserve_once(permits, None, 0, move || now, sequence).ok()
-    }
-
-    #[inline(never)]
-    fn reserve_permits(&self, request: Request, time: ReadTime<'_>) -> Stored<Decision> {
-        self.reserve_with_retries(request, None, &time)
-    }
-
-    #[inline(always)]
     fn get_ready_time(
         &self,
         start: u64,
         queued_permits: u64,
         permits: u64,
         time: ReadTime<'_>,
-    ) -> Stored<ReadyTime> {
-        self.read_state(
-            time,
-            #[inline(always)]
-            |algorithm, state, word| {
-                algorithm.get_ready_time(state, word, start, queued_permits, permits)
-            },
-        )
+    ) -> Result<ReadyTime, Retired> {
+        self.read_state(time, |algorithm, state, word| {
+            algorithm.get_ready_time(state, word, start, queued_permits, permits)
+        })
     }
 
     #[inline]
-    fn get_status(&self, time: ReadTime<'_>) -> Stored<QuotaStatus> {
+    fn get_status(&self, time: ReadTime<'_>) -> Result<QuotaStatus, Retired> {
         self.read_state(time, |algorithm, state, word| algorithm.get_status(state, word, time()))
     }
 
-    fn add_charge(&self, permits: &Cell<u64>, time: ReadTime<'_>) -> Stored<()> {
+    fn add_charge(&self, permits: &Cell<u64>, time: ReadTime<'_>) -> Result<(), Retired> {
         let started_at = time();
         while permits.get() > 0 {
-            match self.with_generation(&time, |generation| {
-                generation.update_state(|algorithm, state, observed| {
-                    algorithm.add_charge(
-                        state,
-                        observed,
-                        Times { started_at, now: time() },
-                        permits.get(),
-                    )
-                })
+            match self.update_state(time, |Generation { policy, state, .. }, observed| {
+                let times = Times { started_at, now: time() };
+                policy.get_algorithm().add_charge(state, observed, times, permits.get())
             }) {
                 Ok(charged_permits) => permits.set(permits.get() - charged_permits),
                 Err(UpdateError::NeedsCapacity(permits)) => {
-                    let _ledger = lock_mutex(&self.ledger);
-                    self.migrate_state(None, Edit::AddCapacity(permits), time)?;
+                    let _settlements = lock_mutex(&self.settlements);
+                    self.generations.migrate_state(None, Edit::AddCapacity(permits), time)?;
                 }
                 Err(_) => return Err(Retired),
             }
@@ -387,45 +289,101 @@ impl<P: Parameters> Member for MemberStore<P> {
         Ok(())
     }
 
-    fn refund_charge(&self, refund: Refund, mode: LockMode, context: Context<'_>) -> Stored<bool> {
-        let ledger = match mode {
-            LockMode::Wait => Some(lock_mutex(&self.ledger)),
-            LockMode::Bounded => lock_mutex_bounded(&self.ledger),
+    fn refund_charge(
+        &self,
+        refund: Refund,
+        lock_mode: LockMode,
+        context: Context<'_>,
+    ) -> Result<bool, Retired> {
+        let settlements = match lock_mode {
+            LockMode::Wait => Some(lock_mutex(&self.settlements)),
+            LockMode::Bounded => lock_mutex_bounded(&self.settlements),
         };
-        let Some(mut ledger) = ledger else { return Ok(false) };
-        match self.with_generation(&context.time, |generation| {
-            generation.update_state(|algorithm, state, observed| {
-                let now = (context.time)();
-                algorithm.refund_charge(state, observed, now, refund, &mut ledger, &|| {
-                    context.advance_sequence()
-                })
-            })
+        let Some(mut settlements) =
+            settlements.filter(|settlements| refund.sequence >= settlements.min_sequence)
+        else {
+            return Ok(false);
+        };
+        let (time, ledger) = (context.time, &mut settlements.ledger);
+        match self.update_state(time, |Generation { policy, state, .. }, observed| {
+            let next_sequence = || context.advance_sequence();
+            policy.get_algorithm().refund_charge(
+                state,
+                observed,
+                time(),
+                refund,
+                ledger,
+                &next_sequence,
+            )
         }) {
             Ok(RefundOutcome::Restored) => Ok(true),
             Ok(RefundOutcome::NeedsMigration(edit)) => {
-                Ok(self.migrate_state(None, edit, context.time).is_ok())
+                Ok(self.generations.migrate_state(None, edit, time).is_ok())
             }
             Ok(RefundOutcome::Unchanged) => Ok(false),
             Err(_) => Err(Retired),
         }
     }
 
-    #[inline]
-    fn record_refusal(&self, time: ReadTime<'_>) {
-        if Self::RECORDS_REFUSALS {
-            let _evicted = self.with_generation(&time, |generation| {
-                generation.update_state(|algorithm, _, observed| algorithm.record_refusal(observed))
-            });
-        }
+    fn record_refusal(&self, time: ReadTime<'_>) -> Result<(), Retired> {
+        self.update_state(time, |generation, observed| {
+            generation.policy.get_algorithm().record_refusal(observed)
+        })
+        .map_err(|_| Retired)
     }
 
-    fn run_locked(&self, time: ReadTime<'_>, operation: &dyn Fn()) -> Stored<()> {
-        let _ledger = lock_mutex(&self.ledger);
+    fn run_locked(&self, time: ReadTime<'_>, operation: &dyn Fn()) -> Result<(), Retired> {
+        let _settlements = lock_mutex(&self.settlements);
         self.get_policy(time).map(|_| operation())
     }
 
     #[cfg(feature = "keyed")]
-    fn as_evictable(&self) -> &dyn EvictableMember {
-        self
+    fn get_usage(&self, now: u64) -> (usize, u64) {
+        let bytes = self.generations.get_heap_bytes();
+        // A settlement that holds the lock is using the ledger, and reports its growth itself.
+        crate::sync::try_lock_mutex(&self.settlements).map_or((bytes, now + 1), |settlements| {
+            (bytes + settlements.ledger.get_heap_bytes(), settlements.ledger.get_expiry())
+        })
+    }
+
+    #[cfg(feature = "keyed")]
+    #[inline]
+    fn count_migrations(&self) -> u64 {
+        self.generations.count_migrations()
+    }
+
+    #[cfg(feature = "keyed")]
+    fn get_debt(&self, now: u64, paused_until: u64) -> Debt {
+        let read = |algorithm: &P::Algorithm, state: &_, word| {
+            algorithm.get_debt(state, word, now, paused_until)
+        };
+        self.read_state(&|| now, read).unwrap_or_default()
+    }
+
+    #[cfg(feature = "keyed")]
+    fn evict_state(&self, now: u64, pause_end: &dyn Fn() -> u64) -> Debt {
+        let _settlements = lock_mutex(&self.settlements);
+        self.generations.with_newest(|Generation { word, state, policy, .. }| {
+            policy.get_algorithm().get_debt(state, word.retire_state(), now, pause_end())
+        })
+    }
+
+    #[cfg(feature = "keyed")]
+    fn restore_word(&self, value: Option<u64>) {
+        // Only an eviction has a lock to take, and a published state to exclude.
+        let _settlements = value.is_none().then(|| lock_mutex(&self.settlements));
+        self.generations.with_newest(|Generation { word, .. }| {
+            word.restore_state(value.unwrap_or_else(|| word.retire_state()));
+        });
+    }
+
+    #[cfg(feature = "keyed")]
+    fn import_ledger(&self, min_sequence: u64, ledger: Option<&BucketLedger>) {
+        let settlements = &mut *lock_mutex(&self.settlements);
+        settlements.min_sequence = min_sequence;
+        let own: &mut dyn core::any::Any = &mut settlements.ledger;
+        if let Some((ledger, own)) = ledger.zip(own.downcast_mut()) {
+            ledger.clone_into(own);
+        }
     }
 }

@@ -8,183 +8,215 @@
 //!
 //! Generations are reference-counted and never reused, so a stale swap can only meet a retired word.
 
-use std::sync::Arc;
-use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, PoisonError};
 
+use super::ReadTime;
 use super::cache::{create_cache_key, store_cached, with_cached};
-use super::generation::Generation;
-use super::member::Parameters;
-use super::{ReadTime, Stored};
+use super::generation::{Generation, SinglePolicy};
 use crate::algorithm::{Algorithm, Edit};
 use crate::state::{Retired, UpdateError};
-use crate::sync::{AtomicU64, OnceBox, RwLock};
+use crate::sync::{AtomicU64, OnceBox, RwLock, const_fn};
 
 /// A thread's cache can outlive the limiter, so it holds no generation larger than this.
 const MAX_CACHED_BYTES: usize = 1 << 20;
 
 /// Readers only ever try this lock. It is write-locked only after they have been sent elsewhere.
-struct Link<P: Parameters>(RwLock<Option<Arc<Generation<P>>>>);
+struct Link<P: SinglePolicy>(RwLock<Option<Arc<Node<P>>>>);
 
-impl<P: Parameters> Link<P> {
-    fn try_load(&self) -> Option<Arc<Generation<P>>> {
+impl<P: SinglePolicy> Link<P> {
+    fn try_load(&self) -> Option<Arc<Node<P>>> {
         self.0.try_read().ok()?.clone()
     }
 
-    fn store(&self, generation: Option<Arc<Generation<P>>>) {
+    fn store(&self, node: Option<Arc<Node<P>>>) {
         let mut link = self.0.write().unwrap_or_else(PoisonError::into_inner);
-        let replaced = core::mem::replace(&mut *link, generation);
+        let replaced = core::mem::replace(&mut *link, node);
         drop((link, replaced));
     }
 }
 
-pub struct Migration<P: Parameters> {
+struct Migration<P: SinglePolicy> {
     policy: P,
     edit: Edit,
     /// The successor, and the time as of which it was built.
     result: OnceBox<(Link<P>, u64)>,
 }
 
-impl<P: Parameters> Generation<P> {
+#[repr(C)]
+struct Node<P: SinglePolicy> {
+    generation: Generation<P>,
+    migration: OnceBox<Migration<P>>,
+}
+
+impl<P: SinglePolicy> Node<P> {
     /// Completes this generation's migration. Without one, it has been evicted.
-    fn complete_migration(&self, time: ReadTime<'_>) -> Stored<&(Link<P>, u64)> {
-        let Migration { policy, edit, result } = self.migration.get().ok_or(Retired)?;
+    fn complete_migration(&self, time: ReadTime<'_>) -> Result<&(Link<P>, u64), Retired> {
+        let Migration { policy: next, edit, result } = self.migration.get().ok_or(Retired)?;
         Ok(result.get_or_init(|| {
-            let word = self.word.retire_state();
-            let now = time();
-            let (word, state) = self.policy.get_algorithm().migrate_state(
-                &self.state,
-                word,
-                now,
-                policy.get_algorithm(),
-                *edit,
-            );
-            Box::new((Link(RwLock::new(Some(Arc::new(Self::new(*policy, word, state))))), now))
+            let Generation { word, state, policy } = &self.generation;
+            let (word, now) = (word.retire_state(), time());
+            let (word, state) =
+                policy.get_algorithm().migrate_state(state, word, now, next.get_algorithm(), *edit);
+            let generation = Generation::new(*next, word, state);
+            let node = Arc::new(Self { generation, migration: OnceBox::new() });
+            Box::new((Link(RwLock::new(Some(node))), now))
         }))
     }
 }
 
 /// The generations after the first.
-pub struct Successors<P: Parameters> {
+struct Successors<P: SinglePolicy> {
+    cache_key: Option<u64>,
     /// The migrations published. Its lowest bit selects the current link.
     version: AtomicU64,
     links: [Link<P>; 2],
-    cache_key: Option<u64>,
 }
 
-impl<P: Parameters> Successors<P> {
-    /// The memory that a migrated member takes besides its states' own.
-    #[cfg(feature = "keyed")]
-    pub const HEAP_BYTES: usize =
-        size_of::<Self>() + size_of::<Migration<P>>() + size_of::<Generation<P>>() + 128;
-
-    pub fn new(is_cacheable: bool) -> Self {
-        let links = [(); 2].map(|()| Link(RwLock::new(None)));
-        Self { version: AtomicU64::new(0), links, cache_key: is_cacheable.then(create_cache_key) }
-    }
-
-    #[cfg(feature = "keyed")]
-    #[inline]
-    pub fn get_version(&self) -> u64 {
-        // Relaxed: only a hint for accounting.
-        self.version.load(Relaxed)
-    }
-
+impl<P: SinglePolicy> Successors<P> {
     /// The newest published generation, unless that is the first.
-    fn load_current(&self) -> Option<Arc<Generation<P>>> {
+    fn load_newest(&self) -> Option<Arc<Node<P>>> {
         loop {
-            // Pairs with the store in `migrate_current`. The read-modify-write of the retry sees
+            // Pairs with the store in `migrate_state`. The read-modify-write of the retry sees
             // the version that made the link fail.
             let version = self.version.load(Acquire);
             if version == 0 {
                 return None;
             }
-            if let Some(generation) = self.links[version as usize % 2].try_load() {
-                return Some(generation);
+            if let Some(node) = self.links[version as usize % 2].try_load() {
+                return Some(node);
             }
             self.version.fetch_add(0, Acquire);
         }
     }
+}
 
-    /// Runs `operation` on the generation in this thread's cache or, for a key, on the newest.
-    #[inline(always)]
-    pub fn with_last_used<T>(&self, operation: impl FnOnce(&Generation<P>) -> T) -> Option<T> {
-        match self.cache_key {
-            Some(key) => with_cached(key, operation),
-            None => self.load_current().as_deref().map(operation),
+/// A member's generations.
+#[repr(C)]
+pub struct Generations<P: SinglePolicy> {
+    /// Inline, so that a limiter whose state never migrates pays for no indirection.
+    first: Node<P>,
+    successors: OnceBox<Successors<P>>,
+    /// Whether threads may cache the current generation. A key's is not worth a cache entry.
+    is_cacheable: bool,
+}
+
+impl<P: SinglePolicy> Generations<P> {
+    const_fn! {
+        pub const fn new(generation: Generation<P>, is_cacheable: bool) -> Self {
+            let first = Node { generation, migration: OnceBox::new() };
+            Self { first, successors: OnceBox::new(), is_cacheable }
         }
     }
 
-    /// Runs `operation` on the generation in force, given that `first` is retired.
     #[inline(always)]
+    pub fn get_first(&self) -> &Generation<P> {
+        &self.first.generation
+    }
+
+    #[inline]
+    pub fn count_migrations(&self) -> u64 {
+        // Relaxed: only a hint for accounting.
+        self.successors.get().map_or(0, |successors| successors.version.load(Relaxed))
+    }
+
+    /// The heap memory of the first generation and of the newest.
+    pub fn get_heap_bytes(&self) -> usize {
+        let overhead =
+            size_of::<Successors<P>>() + size_of::<Migration<P>>() + size_of::<Node<P>>() + 128;
+        let newest = self.successors.get().and_then(Successors::load_newest);
+        P::Algorithm::get_heap_bytes(&self.get_first().state)
+            + newest
+                .map_or(0, |node| overhead + P::Algorithm::get_heap_bytes(&node.generation.state))
+    }
+
+    /// Runs `operation` on the successor in this thread's cache or, for a key, on the newest. It
+    /// needs no validation: if it is out of date, its word is retired.
+    #[inline(always)]
+    pub fn with_last_used<T>(&self, operation: impl FnOnce(&Generation<P>) -> T) -> Option<T> {
+        let successors = self.successors.get()?;
+        match successors.cache_key {
+            Some(key) => with_cached(key, |node: &Node<P>| operation(&node.generation)),
+            None => successors.load_newest().map(|node| operation(&node.generation)),
+        }
+    }
+
+    /// Runs `operation` on the last generation, even if it is evicted. The caller holds the
+    /// settlement lock, so no migration is in progress.
+    pub fn with_newest<T>(&self, operation: impl FnOnce(&Generation<P>) -> T) -> T {
+        let newest = self.successors.get().and_then(Successors::load_newest);
+        operation(&newest.as_deref().unwrap_or(&self.first).generation)
+    }
+
+    /// Runs `operation` on the generation in force, following migrations.
+    #[inline]
     pub fn with_current<T>(
         &self,
-        first: &Generation<P>,
-        time: &impl Fn() -> u64,
+        time: ReadTime<'_>,
         mut operation: impl FnMut(&Generation<P>) -> Result<T, UpdateError>,
     ) -> Result<T, UpdateError> {
-        // A cached generation needs no validation: if it is out of date, its word is retired.
-        match self.with_last_used(&mut operation) {
-            None | Some(Err(UpdateError::Retired)) => {
-                self.find_current(first, time, &mut operation)
-            }
-            Some(result) => result,
+        match operation(self.get_first()) {
+            Err(UpdateError::Retired) => self.with_successor(time, &mut operation),
+            result => result,
         }
     }
 
     #[inline(never)]
-    fn find_current<T>(
+    fn with_successor<T>(
         &self,
-        first: &Generation<P>,
         time: ReadTime<'_>,
         operation: &mut dyn FnMut(&Generation<P>) -> Result<T, UpdateError>,
     ) -> Result<T, UpdateError> {
-        let mut current = self.load_current();
+        match self.with_last_used(&mut *operation) {
+            None | Some(Err(UpdateError::Retired)) => {}
+            Some(result) => return result,
+        }
+        let successors = self.successors.get().ok_or(Retired)?;
+        let mut current = successors.load_newest();
         loop {
-            let generation = current.as_deref().unwrap_or(first);
-            match operation(generation) {
-                Err(UpdateError::Retired) => {
-                    current = generation.complete_migration(time)?.0.try_load().or_else(|| {
-                        // The owner has unlinked it, so it is published.
-                        self.version.fetch_add(0, Acquire);
-                        self.load_current()
-                    });
+            let node = current.as_deref().unwrap_or(&self.first);
+            let result = operation(&node.generation);
+            if !matches!(result, Err(UpdateError::Retired)) {
+                if let Some((key, node)) = successors.cache_key.zip(current)
+                    && P::Algorithm::get_heap_bytes(&node.generation.state) <= MAX_CACHED_BYTES
+                {
+                    store_cached(key, node);
                 }
-                result => {
-                    if let Some((key, current)) = self.cache_key.zip(current)
-                        && P::Algorithm::get_heap_bytes(&current.state) <= MAX_CACHED_BYTES
-                    {
-                        store_cached(key, current);
-                    }
-                    return result;
-                }
+                return result;
             }
+            current = node.complete_migration(time)?.0.try_load().or_else(|| {
+                // The owner has unlinked it, so it is published.
+                successors.version.fetch_add(0, Acquire);
+                successors.load_newest()
+            });
         }
     }
 
     /// Migrates to `policy`, or to the same one, and returns the time of the change. The caller
     /// holds the settlement lock.
-    pub fn migrate_current(
+    pub fn migrate_state(
         &self,
-        first: &Generation<P>,
         policy: Option<&P>,
         edit: Edit,
         time: ReadTime<'_>,
-    ) -> Stored<u64> {
-        let current = self.load_current();
-        let current = current.as_deref().unwrap_or(first);
-        current.word.load_state()?;
-        let policy = *policy.unwrap_or(&current.policy);
-        current
-            .migration
-            .get_or_init(|| Box::new(Migration { policy, edit, result: OnceBox::new() }));
-        let (link, migrated_at) = current.complete_migration(time)?;
+    ) -> Result<u64, Retired> {
+        let successors = self.successors.get_or_init(|| {
+            let links = [(); 2].map(|()| Link(RwLock::new(None)));
+            let cache_key = self.is_cacheable.then(create_cache_key);
+            Box::new(Successors { cache_key, version: AtomicU64::new(0), links })
+        });
+        let newest = successors.load_newest();
+        let node = newest.as_deref().unwrap_or(&self.first);
+        node.generation.word.load_state()?;
+        let policy = *policy.unwrap_or(&node.generation.policy);
+        node.migration.get_or_init(|| Box::new(Migration { policy, edit, result: OnceBox::new() }));
+        let (link, migrated_at) = node.complete_migration(time)?;
         // Relaxed: only the holder of the lock writes it.
-        let version = self.version.load(Relaxed) as usize;
-        self.links[(version + 1) % 2]
-            .store(link.0.read().unwrap_or_else(PoisonError::into_inner).clone());
-        self.version.store(version as u64 + 1, Release);
-        self.links[version % 2].store(None);
+        let (version, links) = (successors.version.load(Relaxed), &successors.links);
+        let successor = link.0.read().unwrap_or_else(PoisonError::into_inner).clone();
+        links[(version + 1) as usize % 2].store(successor);
+        successors.version.store(version + 1, Release);
+        links[version as usize % 2].store(None);
         link.store(None);
         Ok(*migrated_at)
     }

@@ -2,30 +2,36 @@
 //! the identity that ties grants to them. A limiter has one inline, and a key table has one for
 //! each key that needs more than a word.
 
+// Without `std` there are no waiters and no changes of policy, which a part of this serves.
+#![cfg_attr(not(feature = "std"), allow(dead_code))]
+
 #[cfg(feature = "std")]
 mod cache;
 pub mod generation;
+pub mod layout;
 pub mod member;
-#[cfg(feature = "std")]
+#[cfg_attr(not(feature = "std"), path = "no_migration.rs")]
+#[cfg_attr(not(feature = "keyed"), allow(dead_code))]
 mod migration;
 pub mod multi;
+pub mod settlement;
 mod tuple;
 
-use core::cell::Cell;
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use member::{Context, LockMode, Member};
+use generation::Attempt;
+use layout::PolicyLayout;
+use member::Member;
+use migration::Generations;
+use multi::Probe;
 
-use crate::algorithm::{Origin, QuotaStatus, ReadyTime, Refund, Request, Reservation};
-use crate::outcome::{Denied, Grant, RECEIPT_BITS, UNKNOWN_RECEIPT};
+use crate::algorithm::{Decision, QuotaStatus, ReadyTime, Request, Reservation};
+use crate::outcome::{Grant, NEVER, RECEIPT_BITS, UNKNOWN_RECEIPT};
 use crate::state::Retired;
 use crate::sync::{AtomicU64, const_fn};
 
 /// The most policies in a tuple.
 pub const MAX_MEMBERS: usize = 4;
-
-/// The result of an operation on a store that a key table may have evicted.
-pub type Stored<T> = Result<T, Retired>;
 
 /// Reads the time on the store's timeline.
 pub type ReadTime<'a> = &'a dyn Fn() -> u64;
@@ -40,88 +46,36 @@ pub fn create_state_id() -> u64 {
     NEXT.fetch_add(1, Relaxed).wrapping_mul(0x9E37_79B9_7F4A_7C15)
 }
 
-/// The state of a single policy, or of each member of a tuple.
-pub trait Members: Send + Sync + Sized + 'static {
-    type Policy: Copy;
-
-    const COUNT: usize;
-
-    /// Whether a member's state depends on the requests that it has refused.
-    const RECORDS_REFUSALS: bool;
-
-    /// Each member's receipt takes this many bits of a grant's.
-    const RECEIPT_BITS: u32 = RECEIPT_BITS / Self::COUNT as u32;
-
-    fn create_members(policy: &Self::Policy, now: u64, origin: &dyn Fn(usize) -> Origin) -> Self;
-
-    fn get_member(&self, index: usize) -> &dyn Member;
-
-    fn get_policy(&self, time: ReadTime<'_>) -> Stored<Self::Policy>;
-
-    #[cfg(feature = "std")]
-    fn set_policy(&self, policy: &Self::Policy, context: Context<'_>) -> Stored<()>;
-
-    /// One attempt at permits that are due at once, for inlining. `Err` leaves the decision to
-    /// `try_reserve`, with the reading of the clock if the attempt lost a race. So does a policy
-    /// other than the expected one.
-    fn try_reserve_once(
-        &self,
-        permits: u64,
-        expected_policy: Option<&Self::Policy>,
-        paused_until: u64,
-        time: impl Fn() -> u64,
-        sequence: &AtomicU64,
-    ) -> Result<Result<Reservation, Denied>, Option<u64>>;
-
-    /// A cheap probe, after which a commit as of `now` will usually succeed. False proves nothing.
-    fn fits_now(&self, permits: u64, now: u64) -> bool;
-
-    fn try_reserve(
-        &self,
-        request: Request,
-        lost_at: Option<u64>,
-        time: &impl Fn() -> u64,
-        sequence: &AtomicU64,
-    ) -> Stored<Result<Reservation, Denied>>;
-}
-
-/// The part of `receipt` that belongs to one member, rounded up to full precision.
-fn unpack_receipt<M: Members>(receipt: u32, index: usize) -> u32 {
-    let dropped_bits = RECEIPT_BITS - M::RECEIPT_BITS;
-    ((receipt >> (M::RECEIPT_BITS * index as u32)) << dropped_bits | ((1 << dropped_bits) - 1))
-        & UNKNOWN_RECEIPT
-}
-
+/// An operation that returns [`Retired`] has found the store evicted from its key table.
 #[repr(C)]
-pub struct Store<M> {
-    pub members: M,
+pub struct Store<P: PolicyLayout> {
+    members: P::Members,
     /// 0 until a limiter that was built at compile time is first used.
     state_id: AtomicU64,
-    /// Advanced by each settlement or change of policy that open grants must know of.
+    /// See [`settlement`].
     sequence: AtomicU64,
-    /// Nothing falls due before this time. It never decreases.
+    /// Nothing falls due before this time. It is 0 again after the first grant past it.
     paused_until: AtomicU64,
-    /// Grants with a lower sequence number were made before a reset, and are not refunded.
-    pub min_sequence: u64,
 }
 
-impl<M> Store<M> {
+impl<P: PolicyLayout> Store<P> {
+    /// Each member's receipt takes this many bits of a grant's.
+    const RECEIPT_BITS: u32 = RECEIPT_BITS / P::COUNT as u32;
+
     const_fn! {
-        pub const fn new(members: M, state_id: u64, sequence: u64) -> Self {
+        pub const fn new(members: P::Members, state_id: u64, sequence: u64) -> Self {
             Self {
                 members,
                 state_id: AtomicU64::new(state_id),
                 sequence: AtomicU64::new(sequence),
                 paused_until: AtomicU64::new(0),
-                min_sequence: 0,
             }
         }
     }
-}
 
-impl<M: Members> Store<M> {
+    #[inline]
     pub fn iter_members(&self) -> impl Iterator<Item = &dyn Member> {
-        (0..M::COUNT).map(|index| self.members.get_member(index))
+        (0..P::COUNT).map(|index| P::get_member(&self.members, index))
     }
 
     #[inline(always)]
@@ -151,157 +105,151 @@ impl<M: Members> Store<M> {
         self.paused_until.load(Relaxed)
     }
 
-    /// The fast path of `try_acquire`: load the word, read the clock, compare, swap.
+    #[inline]
+    pub fn get_policy(&self, time: ReadTime<'_>) -> Result<P, Retired> {
+        P::load_policy(&self.members, time)
+    }
+
+    /// The fast path: one attempt at permits that are due at once, unless there is a pause or a
+    /// policy but the `expected` one.
     #[inline(always)]
-    pub fn try_acquire_once(
+    pub fn attempt_request(
         &self,
         permits: u64,
-        expected_policy: Option<&M::Policy>,
-        time: impl Fn() -> u64,
-    ) -> Result<Result<Grant, Denied>, Option<u64>> {
+        expected: Option<&P>,
+        time: impl Fn() -> u64 + Copy,
+    ) -> Attempt<Grant> {
         let sequence = self.get_sequence();
-        let decision = self.members.try_reserve_once(
-            permits,
-            expected_policy,
-            self.get_pause_end(),
-            time,
-            &self.sequence,
-        )?;
-        Ok(decision.map(|reservation| self.create_grant(reservation, permits, sequence)))
+        if permits == 0 || self.get_pause_end() != 0 {
+            return Attempt::NeedsSlowPath;
+        }
+        let attempt = match (P::COUNT, expected) {
+            (1, _) => P::attempt_request(&self.members, 0, permits, expected, time),
+            (_, None) => match tuple::reserve_members(self, Request::new(permits, 0), time) {
+                Ok(Ok(reservation)) => Attempt::Granted(reservation),
+                Ok(Err(denied)) => Attempt::Refused(denied),
+                Err(Retired) => Attempt::Retired,
+            },
+            (_, Some(_)) => Attempt::NeedsSlowPath,
+        };
+        match attempt {
+            Attempt::Granted(reservation) => {
+                Attempt::Granted(self.create_grant(reservation, permits, sequence))
+            }
+            Attempt::Refused(denied) => Attempt::Refused(denied),
+            Attempt::Conflict { timestamp } => Attempt::Conflict { timestamp },
+            Attempt::Retired | Attempt::NeedsSlowPath => Attempt::NeedsSlowPath,
+        }
     }
 
-    /// As [`Members::fits_now`].
-    #[cfg(feature = "std")]
-    #[inline(always)]
-    pub fn fits_now(&self, permits: u64, now: u64) -> bool {
-        self.get_pause_end() <= now && self.members.fits_now(permits, now)
-    }
-
-    /// `lost_at` is the reading of the clock from an attempt that lost a race.
-    #[inline(always)]
+    /// The general path. `conflict_timestamp` is from an attempt that lost a race.
+    #[inline]
     pub fn try_reserve(
         &self,
         request: Request,
-        lost_at: Option<u64>,
-        time: &impl Fn() -> u64,
-    ) -> Stored<Result<Grant, Denied>> {
-        let sequence = self.get_sequence();
-        let request =
-            Request { not_before: request.not_before.max(self.get_pause_end()), ..request };
-        let decision = self.members.try_reserve(request, lost_at, time, &self.sequence)?;
+        conflict_timestamp: Option<u64>,
+        time: ReadTime<'_>,
+    ) -> Result<Decision<Grant>, Retired> {
+        if request.permits == 0 {
+            return Ok(Ok(Grant::EMPTY));
+        }
+        let (sequence, pause_end) = (self.get_sequence(), self.get_pause_end());
+        let request = Request { not_before: request.not_before.max(pause_end), ..request };
+        let decision = match P::COUNT {
+            1 => P::get_member(&self.members, 0).try_reserve(request, conflict_timestamp, time)?,
+            _ => tuple::reserve_members(self, request, time)?,
+        };
+        if pause_end != 0
+            && decision.is_ok_and(|Reservation { due, delay, .. }| due - delay >= pause_end)
+        {
+            // Reopens the fast path. A failure means that there is a later pause.
+            let _ = self.paused_until.compare_exchange(pause_end, 0, Relaxed, Relaxed);
+        }
         Ok(decision.map(|reservation| self.create_grant(reservation, request.permits, sequence)))
     }
 
+    /// `sequence` was loaded before the reservation was made.
     #[inline(always)]
     fn create_grant(&self, reservation: Reservation, permits: u64, sequence: u64) -> Grant {
-        // If a settlement raced the grant, their order is unknown, and so is the receipt.
-        let receipt =
-            if self.get_sequence() == sequence { reservation.receipt } else { UNKNOWN_RECEIPT };
+        let is_ordered = self.get_sequence() == sequence;
+        let receipt = if is_ordered { reservation.receipt } else { UNKNOWN_RECEIPT };
         let stamp = self.get_state_id().wrapping_add(sequence);
         Grant::new(stamp, reservation.due, reservation.delay, permits, receipt)
     }
 
+    /// When `request` could be served. It charges nothing.
+    #[inline(always)]
+    pub fn probe_request(
+        &self,
+        request: Request,
+        time: impl Fn() -> u64 + Copy,
+    ) -> Result<Probe, Retired> {
+        self.probe_members(&Request { not_before: self.get_pause_end(), ..request }, time)
+    }
+
+    #[inline(always)]
+    fn probe_members(
+        &self,
+        request: &Request,
+        time: impl Fn() -> u64 + Copy,
+    ) -> Result<Probe, Retired> {
+        // A grant, unlike a refusal, may rest on a timestamp from before the words were loaded.
+        let now = request.get_time(time);
+        let is_plain = request.not_before <= now && !request.is_divisible;
+        if is_plain && P::fits_now(&self.members, request.permits, now) {
+            return Ok(Probe::ready(now));
+        }
+        self.compute_wait(*request, &{ time })
+    }
+
+    /// Also records a refusal in each member whose own wait is too long.
+    #[inline(never)]
+    fn compute_wait(&self, request: Request, time: ReadTime<'_>) -> Result<Probe, Retired> {
+        // A divisible request needs its last permit to pass as a single request.
+        let (start, queued_permits, permits) = match request.is_divisible {
+            true => (request.get_time(time), request.permits - 1, 1),
+            false => (0, 0, request.permits),
+        };
+        let mut ready_times = [ReadyTime::new(request.not_before); MAX_MEMBERS];
+        for (member, ready_time) in self.iter_members().zip(&mut ready_times) {
+            let own_time = member.get_ready_time(start, queued_permits, permits, time)?;
+            *ready_time = ready_time.merge_with(own_time);
+        }
+        let (now, mut merged) = (request.get_time(time), ReadyTime::default());
+        for (member, ready_time) in self.iter_members().zip(ready_times) {
+            if ready_time.check_wait(now, request.max_wait).is_err() {
+                member.record_refusal(time)?;
+            }
+            merged = merged.merge_with(ready_time);
+        }
+        let wait = merged.check_wait(now, NEVER).unwrap_or_else(|denied| denied.wait);
+        Ok(Probe { now, wait, is_admitted: merged.admitted_at <= now })
+    }
+
     /// The time, and when `permits` could be served after `queued_permits` others.
-    #[inline]
     pub fn get_ready_time(
         &self,
         queued_permits: u64,
         permits: u64,
         time: ReadTime<'_>,
-    ) -> Stored<(u64, ReadyTime)> {
+    ) -> Result<(u64, ReadyTime), Retired> {
         let mut ready_time = ReadyTime::new(self.get_pause_end());
         // Without a queue the result does not depend on the time, which is then read last.
         let start = if queued_permits == 0 { 0 } else { time().max(ready_time.ready_at) };
         for member in self.iter_members() {
-            ready_time = ready_time.merge_with(member.get_ready_time(
-                start,
-                queued_permits,
-                permits,
-                time,
-            )?);
+            let own_time = member.get_ready_time(start, queued_permits, permits, time)?;
+            ready_time = ready_time.merge_with(own_time);
         }
         Ok((time(), ready_time))
     }
 
     #[inline]
-    pub fn get_status(&self, time: ReadTime<'_>) -> Stored<QuotaStatus> {
-        let mut status = self.members.get_member(0).get_status(time)?;
+    pub fn get_status(&self, time: ReadTime<'_>) -> Result<QuotaStatus, Retired> {
+        let mut status = P::get_member(&self.members, 0).get_status(time)?;
         for member in self.iter_members().skip(1) {
             let member_status = member.get_status(time)?;
             status = QuotaStatus { now: member_status.now, ..status.merge_with(member_status) };
         }
         Ok(status.apply_pause(self.get_pause_end()))
-    }
-
-    /// Records a refusal in each member that could not serve `permits` now.
-    #[cfg(feature = "std")]
-    pub fn record_refusal(&self, permits: u64, time: ReadTime<'_>) -> Stored<()> {
-        for member in self.iter_members() {
-            if member.get_ready_time(0, 0, permits, time)?.ready_at > time() {
-                member.record_refusal(time);
-            }
-        }
-        Ok(())
-    }
-
-    /// The sequence number of `grant`, if this state made it.
-    pub fn find_sequence(&self, grant: &Grant) -> Option<u64> {
-        let sequence = grant.stamp.wrapping_sub(self.get_state_id());
-        (sequence <= self.get_sequence()).then_some(sequence)
-    }
-
-    /// Returns whether anything was restored.
-    pub fn refund_charge(
-        &self,
-        grant: &Grant,
-        returned_permits: u64,
-        mode: LockMode,
-        time: ReadTime<'_>,
-    ) -> Stored<bool> {
-        let Some(sequence) = self
-            .find_sequence(grant)
-            .filter(|sequence| returned_permits > 0 && *sequence >= self.min_sequence)
-        else {
-            return Ok(false);
-        };
-        let context = Context { time, sequence: &self.sequence };
-        self.iter_members().enumerate().try_fold(false, |is_restored, (index, member)| {
-            let receipt = unpack_receipt::<M>(grant.get_receipt(), index);
-            let reservation = Reservation { due: grant.due, delay: grant.delay, receipt };
-            let refund = Refund {
-                reservation,
-                sequence,
-                granted_permits: grant.get_permits(),
-                returned_permits,
-            };
-            match member.refund_charge(refund, mode, context) {
-                // The caller tries again, which would refund the earlier members twice.
-                Err(Retired) if index > 0 => Ok(is_restored),
-                result => Ok(is_restored | result?),
-            }
-        })
-    }
-
-    /// Counts `uncharged` down for each member, so that a retry after an eviction charges the rest.
-    pub fn add_charge(
-        &self,
-        uncharged: &[Cell<u64>; MAX_MEMBERS],
-        time: ReadTime<'_>,
-    ) -> Stored<()> {
-        self.iter_members()
-            .zip(uncharged)
-            .try_for_each(|(member, permits)| member.add_charge(permits, time))
-    }
-
-    pub fn pause_until(&self, end: u64, time: ReadTime<'_>) -> Stored<()> {
-        // Under the first member's lock, so that an eviction either sees the pause or precedes it.
-        self.members
-            .get_member(0)
-            .run_locked(time, &|| _ = self.paused_until.fetch_max(end, AcqRel))
-    }
-
-    #[cfg(feature = "std")]
-    pub fn set_policy(&self, policy: &M::Policy, time: ReadTime<'_>) -> Stored<()> {
-        self.members.set_policy(policy, Context { time, sequence: &self.sequence })
     }
 }

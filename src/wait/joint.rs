@@ -6,7 +6,7 @@
 //! no two queue locks are ever held together.
 
 use super::TimedStore;
-use super::queue::{Suspension, free_permits};
+use super::queue::{Suspension, run_refund_with_waiters};
 use super::waiter::wait_in_queue;
 use crate::outcome::{Denied, Grant, NEVER};
 
@@ -32,7 +32,7 @@ impl Drop for HeldGrants<'_> {
         for (limit, grant) in
             self.0.iter().zip(&self.1).filter(|(_, grant)| grant.get_permits() > 0)
         {
-            free_permits(limit.store, || limit.store.refund_grant(grant));
+            run_refund_with_waiters(limit.store, || limit.store.refund_grant(grant));
         }
     }
 }

@@ -44,10 +44,21 @@ pub trait QueueStore {
 
     fn read_time(&self) -> u64;
 
-    fn get_supplied_policy(&self) -> SuppliedPolicy;
+    /// Blocks the thread until `time`, or until it is unparked.
+    fn park_until(&self, time: u64);
+
+    fn get_supplied_policy(&self) -> SuppliedPolicy {
+        None
+    }
 
     /// Runs `operation` on the same limit under `policy`, which another handle of it supplied.
-    fn run_under_policy(&self, policy: &SuppliedPolicy, operation: &mut dyn FnMut(&dyn QueueStore));
+    fn run_under_policy(
+        &self,
+        _policy: &SuppliedPolicy,
+        operation: &mut dyn FnMut(&dyn QueueStore),
+    ) {
+        operation(self.as_queue_store());
+    }
 
     fn start_reservation(&self, request: Request) -> StartedReservation;
 
@@ -66,6 +77,12 @@ pub trait QueueStore {
     fn has_waiters(&self) -> bool;
 
     fn open_queue(&self) -> QueueRef<'_>;
+}
+
+/// Whether a request for `permits` may be decided at once, without overtaking a waiter.
+#[inline(always)]
+pub fn can_bypass_queue(store: &(impl QueueStore + ?Sized), permits: u64) -> bool {
+    permits == 0 || !store.has_waiters()
 }
 
 /// A store whose clock async code can sleep on.

@@ -386,17 +386,17 @@ impl WaitQueue {
 
 /// While it lives, the queue holds no reservation that it could recall. So a settlement, a pause or
 /// a change of policy applies to the first waiter too.
-pub struct Suspension<'a, S: QueueStore + ?Sized> {
-    store: &'a S,
+pub struct Suspension<'a> {
+    store: &'a dyn QueueStore,
     queue: QueueRef<'a>,
     /// How many waiters recompute their sleep afterwards.
     wake_count: usize,
 }
 
-impl<'a, S: QueueStore + ?Sized> Suspension<'a, S> {
-    pub fn new(store: &'a S, wake_count: usize) -> Self {
+impl<'a> Suspension<'a> {
+    pub fn new(store: &'a dyn QueueStore, wake_count: usize) -> Self {
         let queue = store.open_queue();
-        queue.update_queue(store.as_queue_store(), None, |update| {
+        queue.update_queue(store, None, |update| {
             update.advance_queue();
             update.state.suspension_count += 1;
             update.recall_reservation();
@@ -405,9 +405,9 @@ impl<'a, S: QueueStore + ?Sized> Suspension<'a, S> {
     }
 }
 
-impl<S: QueueStore + ?Sized> Drop for Suspension<'_, S> {
+impl Drop for Suspension<'_> {
     fn drop(&mut self) {
-        self.queue.update_queue(self.store.as_queue_store(), None, |update| {
+        self.queue.update_queue(self.store, None, |update| {
             update.state.suspension_count -= 1;
             update.advance_queue();
             update.wake_first_waiters(self.wake_count);
@@ -415,10 +415,20 @@ impl<S: QueueStore + ?Sized> Drop for Suspension<'_, S> {
     }
 }
 
-/// Runs `change`, which frees permits, so that the waiters get them at once.
-pub fn free_permits<T>(store: &dyn QueueStore, change: impl FnOnce() -> T) -> T {
+/// Runs `change` so that it applies to the first waiter too, and wakes `wake_count` waiters.
+pub fn run_with_suspended_queue<T>(
+    store: &dyn QueueStore,
+    wake_count: usize,
+    change: impl FnOnce() -> T,
+) -> T {
+    let _suspension = Suspension::new(store, wake_count);
+    change()
+}
+
+/// Runs `refund` so that the waiters get the permits at once.
+pub fn run_refund_with_waiters<T>(store: &dyn QueueStore, refund: impl FnOnce() -> T) -> T {
     let suspension = store.has_waiters().then(|| Suspension::new(store, 0));
-    let result = change();
+    let result = refund();
     // A waiter may have joined and reserved meanwhile.
     drop(suspension.or_else(|| store.has_waiters().then(|| Suspension::new(store, 0))));
     result

@@ -65,18 +65,13 @@ pub async fn wait_in_queue(
     .await
 }
 
-pub fn block_in_queue(
-    store: &dyn QueueStore,
-    permits: u64,
-    timeout: u64,
-    park_until: &dyn Fn(u64),
-) -> Result<Grant, Denied> {
+pub fn block_in_queue(store: &dyn QueueStore, permits: u64, timeout: u64) -> Result<Grant, Denied> {
     let request = WaitRequest { permits, timeout, slack: to_nanos(DEFAULT_SLACK), is_joint: false };
     let (mut waiter, waker) = (Waiter::join_queue(store, request)?, create_thread_waker());
     loop {
         match waiter.poll_progress(&waker) {
             WaitProgress::Finished(result) => return result.map(|timed| timed.grant),
-            WaitProgress::SleepUntil(time) => park_until(time),
+            WaitProgress::SleepUntil(time) => store.park_until(time),
         }
     }
 }

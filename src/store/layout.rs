@@ -1,0 +1,106 @@
+//! From a policy to its members: one, or two to four for a tuple.
+
+use super::generation::{Attempt, SinglePolicy};
+use super::member::{Context, Member, MemberStore};
+use super::{MAX_MEMBERS, ReadTime};
+use crate::algorithm::gcra::Gcra;
+use crate::algorithm::{Algorithm, Origin, PolicyParameters};
+use crate::state::Retired;
+
+/// What a store needs of a policy's type. It keeps [`Policy`](crate::Policy) closed.
+pub trait PolicyLayout: Sized {
+    type Members: Send + Sync + 'static;
+
+    /// At most [`MAX_MEMBERS`]. Every `index` below is less.
+    const COUNT: usize;
+
+    fn get_parameters(&self, index: usize) -> PolicyParameters;
+
+    /// The algorithm, if the policy's whole state is one word.
+    #[inline(always)]
+    fn as_gcra(&self) -> Option<&Gcra> {
+        None
+    }
+
+    fn create_members(&self, now: u64, origin: impl Fn(usize) -> Origin) -> Self::Members;
+
+    fn get_member(members: &Self::Members, index: usize) -> &dyn Member;
+
+    fn load_policy(members: &Self::Members, time: ReadTime<'_>) -> Result<Self, Retired>;
+
+    fn store_policy(&self, members: &Self::Members, context: Context<'_>) -> Result<(), Retired>;
+
+    /// [`MemberStore::fits_now`] for every member.
+    fn fits_now(members: &Self::Members, permits: u64, now: u64) -> bool;
+
+    /// [`MemberStore::attempt_request`] for one member.
+    fn attempt_request(
+        members: &Self::Members,
+        index: usize,
+        permits: u64,
+        expected: Option<&Self>,
+        time: impl Fn() -> u64 + Copy,
+    ) -> Attempt;
+}
+
+/// `$select` is the field of `$policy` that holds the member at `$index`, if it is a tuple.
+macro_rules! implement_layout {
+    ($policy:ty, $($P:ident $index:tt $(.$select:tt)?),+; $($extra:item)?) => {
+        #[allow(unused_parens, clippy::needless_question_mark)]
+        impl<$($P: SinglePolicy),+> PolicyLayout for $policy {
+            type Members = ($(MemberStore<$P>,)+);
+
+            const COUNT: usize = [$($index),+].len();
+
+            $($extra)?
+
+            fn get_parameters(&self, index: usize) -> PolicyParameters {
+                [$(self$(.$select)?.get_algorithm().to_parameters()),+][index]
+            }
+
+            #[inline]
+            fn create_members(&self, now: u64, origin: impl Fn(usize) -> Origin) -> Self::Members {
+                const { assert!(Self::COUNT <= MAX_MEMBERS) };
+                ($(MemberStore::new(&self$(.$select)?, now, origin($index)),)+)
+            }
+
+            #[inline(always)]
+            fn get_member(members: &Self::Members, index: usize) -> &dyn Member {
+                [$(&members.$index as &dyn Member),+][index]
+            }
+
+            #[inline]
+            fn load_policy(members: &Self::Members, time: ReadTime<'_>) -> Result<Self, Retired> {
+                Ok(($(members.$index.get_policy(time)?),+))
+            }
+
+            fn store_policy(&self, members: &Self::Members, context: Context<'_>) -> Result<(), Retired> {
+                $(members.$index.set_policy(&self$(.$select)?, context)?;)+
+                Ok(())
+            }
+
+            #[inline(always)]
+            fn fits_now(members: &Self::Members, permits: u64, now: u64) -> bool {
+                $(members.$index.fits_now(permits, now))&&+
+            }
+
+            #[inline(always)]
+            fn attempt_request(members: &Self::Members, index: usize, permits: u64, expected: Option<&Self>, time: impl Fn() -> u64 + Copy) -> Attempt {
+                match index {
+                    $($index => members.$index.attempt_request(permits, expected.map(|policy| &(*policy)$(.$select)?), time),)+
+                    _ => unreachable!("the index is below `COUNT`"),
+                }
+            }
+        }
+    };
+}
+
+implement_layout!(A, A 0;
+    #[inline(always)]
+    fn as_gcra(&self) -> Option<&Gcra> {
+        self.get_algorithm().as_gcra()
+    }
+);
+implement_layout!((A, B), A 0 .0, B 1 .1;);
+implement_layout!((A, B, C), A 0 .0, B 1 .1, C 2 .2;);
+implement_layout!((A, B, C, D), A 0 .0, B 1 .1, C 2 .2, D 3 .3;);

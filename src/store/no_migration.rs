@@ -1,0 +1,34 @@
+//! `migration.rs` without `std`, where a member has one generation for life.
+
+use super::ReadTime;
+use super::generation::{Generation, SinglePolicy};
+use crate::algorithm::Edit;
+use crate::state::Retired;
+
+pub struct Generations<P: SinglePolicy>(Generation<P>);
+
+impl<P: SinglePolicy> Generations<P> {
+    pub const fn new(generation: Generation<P>, _is_cacheable: bool) -> Self {
+        Self(generation)
+    }
+
+    pub fn get_first(&self) -> &Generation<P> {
+        &self.0
+    }
+
+    pub fn with_last_used<T>(&self, _: impl FnOnce(&Generation<P>) -> T) -> Option<T> {
+        None
+    }
+
+    pub fn with_current<T>(
+        &self,
+        _: ReadTime<'_>,
+        operation: impl FnOnce(&Generation<P>) -> T,
+    ) -> T {
+        operation(&self.0)
+    }
+
+    pub fn migrate_state(&self, _: Option<&P>, _: Edit, _: ReadTime<'_>) -> Result<u64, Retired> {
+        Err(Retired)
+    }
+}

@@ -1,0 +1,123 @@
+//! Changes to a store other than grants, and how a grant finds its way back to its charge.
+//!
+//! A grant takes no lock and leaves no record, so it must carry what its settlement needs: whose
+//! it is, and what has happened to the state since. Both come from the *settlement sequence*, a
+//! counter in the [`Store`] that orders grants against the rare events that take the settlement lock.
+//!
+//! - **Stamp.** A decision loads the sequence before its swap, and `Grant::stamp` is the state's ID
+//!   plus that number. IDs are far apart, so `stamp - id <= sequence` holds for a store's own grants
+//!   only. The decision loads the sequence again after its swap. If the two differ, the grant raced
+//!   an event, their order is unknown, and it gets `UNKNOWN_RECEIPT`, which restores least.
+//! - **Refund.** One that lowers a bucket's word beneath later grants advances the sequence after
+//!   its swap, and is recorded under the old number. So a grant with a higher number follows it, and
+//!   any other may precede it. `algorithm/ledger.rs` turns those records into a bound.
+//! - **Change of policy.** It advances the sequence before and after its migration. A lower number
+//!   belongs to the old policy, a higher one to the new, and one in between to either.
+//! - **Void grants.** When a state is replaced by one that would misread old receipts, the member's
+//!   `min_sequence` rises past every grant so far, and those are not refunded.
+//! - **Keys.** A key's ID is its table's plus its hash, and an inline key uses its shard's sequence.
+//!   An entry starts from the shard's number, and the shard's passes the entry's when that is
+//!   removed, so a key's numbers never go back. The shard remembers each removed key's
+//!   `min_sequence` for as long as it matters (`keyed/shard.rs`).
+
+use core::cell::Cell;
+use core::sync::atomic::Ordering::AcqRel;
+
+use super::layout::PolicyLayout;
+use super::member::{Context, LockMode};
+use super::{MAX_MEMBERS, ReadTime, Store};
+use crate::algorithm::{Refund, Reservation};
+use crate::outcome::{Grant, RECEIPT_BITS, UNKNOWN_RECEIPT};
+use crate::state::Retired;
+
+#[derive(Clone, Copy)]
+pub enum Adjustment<'a> {
+    Refund {
+        grant: &'a Grant,
+        permits: u64,
+        lock_mode: LockMode,
+    },
+    /// A charge that needs no permits to be available: an overrun of `grant`, if there is one.
+    /// `uncharged` counts down for each member, so that a retry after an eviction charges the rest.
+    Charge {
+        grant: Option<&'a Grant>,
+        uncharged: &'a [Cell<u64>; MAX_MEMBERS],
+    },
+    Pause {
+        duration: u64,
+    },
+}
+
+impl<'a> Adjustment<'a> {
+    pub fn refund_whole(grant: &'a Grant, lock_mode: LockMode) -> Self {
+        Self::Refund { grant, permits: grant.get_permits(), lock_mode }
+    }
+}
+
+impl<P: PolicyLayout> Store<P> {
+    /// Returns whether any permits were restored.
+    pub fn apply_adjustment(
+        &self,
+        adjustment: Adjustment<'_>,
+        time: ReadTime<'_>,
+    ) -> Result<bool, Retired> {
+        let mut is_restored = false;
+        match adjustment {
+            Adjustment::Refund { grant, permits, lock_mode } => {
+                is_restored = self.refund_member(0, grant, permits, lock_mode, time)?;
+                // An eviction is not reported from here on: a retry would refund a member twice.
+                for index in 1..P::COUNT {
+                    let result = self.refund_member(index, grant, permits, lock_mode, time);
+                    is_restored |= result.unwrap_or(false);
+                }
+            }
+            Adjustment::Charge { grant, uncharged } => {
+                if grant.is_none_or(|grant| self.find_sequence(grant).is_some()) {
+                    for (member, permits) in self.iter_members().zip(uncharged) {
+                        member.add_charge(permits, time)?;
+                    }
+                }
+            }
+            Adjustment::Pause { duration } => {
+                let end = time().saturating_add(duration);
+                // Under the first member's lock, so that an eviction sees the pause or precedes it.
+                let pause = || _ = self.paused_until.fetch_max(end, AcqRel);
+                P::get_member(&self.members, 0).run_locked(time, &pause)?;
+            }
+        }
+        Ok(is_restored)
+    }
+
+    pub fn set_policy(&self, policy: &P, time: ReadTime<'_>) -> Result<(), Retired> {
+        policy.store_policy(&self.members, Context { time, sequence: &self.sequence })
+    }
+
+    /// The sequence number of `grant`, if this state made it.
+    fn find_sequence(&self, grant: &Grant) -> Option<u64> {
+        let sequence = grant.stamp.wrapping_sub(self.get_state_id());
+        (sequence <= self.get_sequence()).then_some(sequence)
+    }
+
+    #[inline(never)]
+    pub(super) fn refund_member(
+        &self,
+        index: usize,
+        grant: &Grant,
+        returned_permits: u64,
+        lock_mode: LockMode,
+        time: ReadTime<'_>,
+    ) -> Result<bool, Retired> {
+        let Some(sequence) = self.find_sequence(grant).filter(|_| returned_permits > 0) else {
+            return Ok(false);
+        };
+        // The member's part of the receipt, rounded up to full precision.
+        let dropped_bits = RECEIPT_BITS - Self::RECEIPT_BITS;
+        let own_bits = grant.get_receipt() >> (Self::RECEIPT_BITS * index as u32);
+        let receipt = (own_bits << dropped_bits | ((1 << dropped_bits) - 1)) & UNKNOWN_RECEIPT;
+        let reservation = Reservation { due: grant.due, delay: grant.delay, receipt };
+        let granted_permits = grant.get_permits();
+        let refund = Refund { reservation, sequence, granted_permits, returned_permits };
+        let context = Context { time, sequence: &self.sequence };
+        P::get_member(&self.members, index).refund_charge(refund, lock_mode, context)
+    }
+}
