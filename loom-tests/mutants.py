@@ -25,7 +25,7 @@ class Mutant(NamedTuple):
 
 MUTANTS = [
     Mutant("a store for the swap", "racing_acquires", "state.rs",
-           "self.state.0.compare_exchange(self.value, next, AcqRel, Relaxed)",
+           "self.state.0.compare_exchange(self.loaded, next, AcqRel, Relaxed)",
            "Ok::<(), ()>(self.state.0.store(next, core::sync::atomic::Ordering::Release))"),
     Mutant("a relaxed load of the word", "ring_", "state.rs", "self.0.load(Acquire)", "self.0.load(Relaxed)"),
     Mutant("a migration that reads the word before retiring it", "no_decision_mixes", "state.rs",
@@ -43,7 +43,13 @@ MUTANTS = [
     Mutant("a late expansion that is not harmless", "compact_warm_up", "algorithm/warm_up.rs",
            ".time.fetch_max(period.start, AcqRel)", ".time.store(period.start, core::sync::atomic::Ordering::Release)"),
     Mutant("a refund that ignores earlier refunds", "recurring_word", "algorithm/ledger.rs",
-           "let is_newest = arrival_time.saturating_sub(end) < gcra.scale.interval;", "let is_newest = true;"),
+           "let ends_at_word = arrival_time.saturating_sub(end) < gcra.scale.interval;", "let ends_at_word = true;"),
+    Mutant("untimed grants that are charged as of their block's opening", "untimed::racing", "algorithm/block.rs",
+           "gcra.get_position(now) + used", "gcra.get_position(now) + used * 0"),
+    Mutant("a block that a refund leaves open", "untimed::refund", "algorithm/block.rs",
+           "self.floor.fetch_max(word, Relaxed);", "let _ = word;"),
+    Mutant("a block that is timed by a timestamp from before a lost race", "untimed::retry", "store/generation.rs",
+           "&& open_bucket.is_none()", ""),
     Mutant("a tuple that is not rolled back", "tuple_errs", "store/multi.rs",
            "in (0..index).rev()", "in (0..0).rev()"),
     Mutant("an identity that is stored, not swapped", "racing_first_calls", "store/mod.rs",

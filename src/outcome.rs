@@ -12,6 +12,9 @@ pub(crate) const fn to_nanos(duration: Duration) -> u64 {
 /// The time, or the wait, of something that will not happen.
 pub(crate) const NEVER: u64 = u64::MAX;
 
+/// Set in a bucket's `Grant::due` when it holds a position in place of a time.
+pub(crate) const UNTIMED: u64 = 1 << 63;
+
 /// A receipt says how many permits were still unused at a grant, rounded up. Settlement needs it.
 pub(crate) const RECEIPT_BITS: u32 = 31;
 
@@ -38,7 +41,7 @@ const HAS_RECEIPT: NonZeroU64 = NonZeroU64::new(1 << 63).unwrap();
 pub struct Grant {
     /// The charged state's ID plus its settlement sequence number, wrapping.
     pub(crate) stamp: u64,
-    /// When the permits fall due, on the store's timeline.
+    /// When the permits fall due, on the store's timeline, unless [`UNTIMED`] is set.
     pub(crate) due: u64,
     /// Nanoseconds from the start of the call until `due`.
     pub(crate) delay: u64,

@@ -51,7 +51,11 @@ impl AtomicState {
         // Pairs with `swap_state` and `retire_state`: what was written beside the word before it
         // took this value is visible.
         let value = self.0.load(Acquire);
-        if value & RETIRED == 0 { Ok(ObservedState { state: self, value }) } else { Err(Retired) }
+        if value & RETIRED == 0 {
+            Ok(ObservedState { state: self, loaded: value, value })
+        } else {
+            Err(Retired)
+        }
     }
 
     /// Runs `attempt` until it ends in anything but a conflict.
@@ -88,6 +92,8 @@ impl AtomicState {
 /// The value of the word that one attempt is based on.
 pub struct ObservedState<'a> {
     state: &'a AtomicState,
+    loaded: u64,
+    /// What `loaded` stands for, which is more after untimed grants.
     value: u64,
 }
 
@@ -95,6 +101,12 @@ impl ObservedState<'_> {
     #[inline(always)]
     pub fn get_value(&self) -> u64 {
         self.value
+    }
+
+    /// Bases the attempt on `value`. The word keeps its own until the swap.
+    #[inline]
+    pub fn assume_value(&mut self, value: u64) {
+        self.value = value;
     }
 
     /// Replaces the value, if the word still has it.
@@ -114,8 +126,8 @@ impl ObservedState<'_> {
     #[inline(always)]
     fn compare_and_swap(&mut self, next: u64) -> Result<(), UpdateError> {
         // Success pairs with `load_state`. Failure is relaxed, since its value is not used.
-        let swapped = self.state.0.compare_exchange(self.value, next, AcqRel, Relaxed);
-        swapped.map(|_| self.value = next).map_err(|_| UpdateError::Conflict)
+        let swapped = self.state.0.compare_exchange(self.loaded, next, AcqRel, Relaxed);
+        swapped.map(|_| (self.loaded, self.value) = (next, next)).map_err(|_| UpdateError::Conflict)
     }
 
     /// Checks that what was loaded beside the word, with `Acquire`, belongs to this value.
@@ -123,7 +135,7 @@ impl ObservedState<'_> {
     pub fn validate_read(&self) -> Result<(), UpdateError> {
         // Relaxed is enough: a thread that wrote newer data beside the word had loaded a newer
         // word and wrote with `Release`, so this load cannot return the old value.
-        if self.state.0.load(Relaxed) == self.value { Ok(()) } else { Err(UpdateError::Conflict) }
+        if self.state.0.load(Relaxed) == self.loaded { Ok(()) } else { Err(UpdateError::Conflict) }
     }
 }
 
@@ -131,8 +143,13 @@ impl ObservedState<'_> {
 /// do by turns. A call backs off once at most, which bounds its latency.
 #[cold]
 #[inline(never)]
-pub fn back_off() {
-    for _ in 0..36 {
+pub fn back_off(hint_count: u32) {
+    for _ in 0..hint_count {
         core::hint::spin_loop();
     }
 }
+
+/// Marks its branch as unlikely.
+#[cold]
+#[inline]
+pub fn mark_cold() {}

@@ -21,5 +21,7 @@ mod settlement;
 mod sharded;
 #[path = "../../tests/it/threads.rs"]
 mod threads;
+#[path = "../../tests/it/untimed.rs"]
+mod untimed;
 #[path = "../../tests/it/window_changes.rs"]
 mod window_changes;

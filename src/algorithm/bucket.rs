@@ -168,8 +168,14 @@ impl Algorithm for Gcra {
         (self.convert_arrival_time(word, now, next), ())
     }
 
-    fn record_change(&self, ledger: &mut BucketLedger, now: u64, sequences: RangeInclusive<u64>) {
-        ledger.record_policy_change(*self, now, sequences);
+    fn record_change(
+        &self,
+        ledger: &mut BucketLedger,
+        word: u64,
+        now: u64,
+        sequences: RangeInclusive<u64>,
+    ) {
+        ledger.record_policy_change(*self, word, now, sequences);
     }
 
     fn to_parameters(&self) -> PolicyParameters {

@@ -19,6 +19,14 @@ use crate::rate::Rate;
 /// Due times are whole nanoseconds, so they can pass the exact position by this much.
 pub(super) const MAX_ROUNDING: u64 = 15;
 
+/// A block of untimed grants is less than this many nanoseconds of refill, and at most this
+/// fraction of the burst.
+pub const MAX_BLOCK_NANOS: u64 = 50_000;
+const MIN_BLOCKS_PER_BURST: u64 = 1_000;
+
+/// With fewer grants, a block costs more than it saves.
+const MIN_GRANTS_PER_BLOCK: u64 = 4;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BucketKind {
     /// A request's own cost must fit in the burst.
@@ -43,6 +51,10 @@ pub struct Gcra {
     /// A receipt is the unused tolerance's leading bits, after this many that are always 0. It is
     /// aligned left, since a tuple keeps only the high bits of each member's.
     receipt_shift: u32,
+    /// The positions in a block of untimed grants, or 0 if the rate or the burst is too small.
+    block_length: u32,
+    /// The largest grant that opens a block.
+    max_opening_permits: u32,
 }
 
 /// The other fields follow from these two.
@@ -77,7 +89,13 @@ impl Gcra {
             return Err("the burst is 0, and must be at least 1");
         };
         let receipt_shift = (burst_tolerance + MAX_ROUNDING).leading_zeros();
+        let (by_time, by_burst) =
+            (scale.get_position(MAX_BLOCK_NANOS - 2), burst_tolerance / MIN_BLOCKS_PER_BURST);
+        let block_length = if by_time < by_burst { by_time } else { by_burst };
+        let max_opening_permits = (block_length / scale.interval / MIN_GRANTS_PER_BLOCK) as u32;
         Ok(Self {
+            block_length: if max_opening_permits == 0 { 0 } else { block_length as u32 },
+            max_opening_permits,
             rate,
             kind,
             scale,
@@ -99,6 +117,17 @@ impl Gcra {
         (queue_capacity != u64::MAX).then_some(queue_capacity)
     }
 
+    #[inline(always)]
+    pub fn get_block_length(&self) -> u64 {
+        self.block_length.into()
+    }
+
+    /// Whether a block would hold enough grants of this size to pay.
+    #[inline(always)]
+    pub fn opens_block(&self, permits: u64) -> bool {
+        permits <= u64::from(self.max_opening_permits)
+    }
+
     #[inline]
     pub fn get_max_permits(&self) -> u64 {
         self.max_permits.get()
@@ -114,6 +143,15 @@ impl Gcra {
     #[inline]
     pub fn get_reset_time(&self, arrival_time: u64) -> u64 {
         self.scale.get_time(arrival_time)
+    }
+
+    /// How much longer the bucket takes to fill from `now` on, with its TAT `raised`.
+    #[inline]
+    pub fn get_added_time(&self, arrival_time: u64, raised: u64, now: u64) -> u64 {
+        match raised.saturating_sub(arrival_time.max(self.get_position(now))) {
+            0 => 0,
+            added => self.scale.get_time(added),
+        }
     }
 
     /// When a bucket that is empty at `time` is full again.

@@ -18,6 +18,7 @@ use core::ops::RangeInclusive;
 use super::gcra::{Gcra, MAX_ROUNDING};
 use super::scale::LAST_POSITION;
 use super::{Ledger, Refund, RefundOutcome};
+use crate::outcome::{UNKNOWN_RECEIPT, UNTIMED};
 use crate::state::{ObservedState, UpdateError};
 
 /// Past this many, neighbouring records are merged, which only makes refunds smaller.
@@ -55,6 +56,8 @@ struct RefundRecord {
 struct PolicyChange {
     previous: Gcra,
     changed_at: u64,
+    /// Debt keeps its due time, so that a permit of it became less than one of a slower policy.
+    had_debt: bool,
     /// A grant with one of these sequence numbers raced the change.
     sequences: RangeInclusive<u64>,
 }
@@ -73,6 +76,8 @@ struct GrantBounds {
     end: u64,
     /// The most that may be restored.
     restorable: u64,
+    /// Whether the policy has changed since. Later charges may then have shrunk below a permit.
+    is_converted: bool,
 }
 
 impl Ledger for BucketLedger {
@@ -105,9 +110,11 @@ impl BucketLedger {
         self.horizon = self.horizon.max(self.deferred_charge.take().map_or(0, |charge| charge.due));
     }
 
+    /// `arrival_time` is the last TAT under `previous`, or the highest if keys share this ledger.
     pub fn record_policy_change(
         &mut self,
         previous: Gcra,
+        arrival_time: u64,
         now: u64,
         sequences: RangeInclusive<u64>,
     ) {
@@ -121,7 +128,8 @@ impl BucketLedger {
         for dropped in self.changes.drain(..self.changes.len().saturating_sub(kept_count)) {
             self.min_sequence = self.min_sequence.max(dropped.sequences.end() + 1);
         }
-        self.changes.push_back(PolicyChange { previous, changed_at: now, sequences });
+        let had_debt = arrival_time > previous.get_position(now) + previous.burst_tolerance;
+        self.changes.push_back(PolicyChange { previous, changed_at: now, had_debt, sequences });
     }
 
     /// From when a grant that is due by `due` restores nothing, even if it was made under a policy
@@ -144,11 +152,13 @@ impl BucketLedger {
         let bounds = self.compute_bounds(gcra, refund).filter(|_| arrival_time < LAST_POSITION);
         // A grant that ends past the TAT was made under the policy of a key's earlier entry.
         let bounds = bounds.filter(|bounds| bounds.end <= arrival_time + gcra.scale.interval);
-        let Some(GrantBounds { end, restorable }) = bounds else {
+        let Some(GrantBounds { end, restorable, is_converted }) = bounds else {
             return Ok(RefundOutcome::Unchanged);
         };
-        // A later charge would have added a whole interval.
-        let is_newest = arrival_time.saturating_sub(end) < gcra.scale.interval;
+        let horizon = self.get_horizon(gcra, arrival_time);
+        // A later charge would have added a whole interval, unless it is a converted reservation.
+        let ends_at_word = arrival_time.saturating_sub(end) < gcra.scale.interval;
+        let is_newest = ends_at_word && !(is_converted && horizon > position);
         let undone_charge = self.deferred_charge.filter(|charge| {
             // After a partial refund, a smaller grant can have the same due time and end.
             let start = charge.previous_arrival_time.max(gcra.get_position(charge.due));
@@ -157,7 +167,6 @@ impl BucketLedger {
                 && (charge.due, charge.next_arrival_time) == (refund.reservation.due, arrival_time)
                 && refund.returned_permits == refund.granted_permits
         });
-        let horizon = self.get_horizon(gcra, arrival_time);
         let lowered = match undone_charge {
             Some(charge) => charge.previous_arrival_time.max(position),
             None if is_newest => arrival_time.saturating_sub(restorable).max(position),
@@ -169,7 +178,7 @@ impl BucketLedger {
         observed.swap_state(lowered)?;
         if undone_charge.is_some() {
             self.deferred_charge = None;
-        } else if !is_newest {
+        } else if !is_newest || is_converted {
             self.clear_deferred_charge();
             self.horizon = self.horizon.max(gcra.get_reset_time(horizon));
             self.record_refund(
@@ -184,7 +193,8 @@ impl BucketLedger {
             );
         } else if refund.returned_permits < refund.granted_permits {
             // The lowered TAT no longer shows when the rest falls due.
-            self.horizon = self.horizon.max(refund.reservation.due);
+            let due = refund.reservation.due;
+            self.horizon = self.horizon.max(if due & UNTIMED == 0 { due } else { now });
         }
         Ok(RefundOutcome::Restored)
     }
@@ -211,20 +221,32 @@ impl BucketLedger {
         if granted_permits > gcra.get_max_permits() {
             return None;
         }
-        // Across a change, the order of grants is lost, so every refund counts.
+        let is_ambiguous = first_change.is_some_and(|change| change.sequences.contains(&sequence));
+        let is_untimed = reservation.due & UNTIMED != 0;
+        // A position means nothing without its policy.
+        if is_untimed && (is_ambiguous || reservation.receipt == UNKNOWN_RECEIPT) {
+            return None;
+        }
+        // Across a change the order of grants is lost, and an untimed grant does not check its own.
+        let is_ordered = first_change.is_none() && !is_untimed;
         let later_refunds =
             self.refunds.iter().rev().take_while(|record| record.sequence >= sequence);
         let lowered_permits = later_refunds
-            .filter(|record| record.grant_sequence <= sequence || first_change.is_some())
+            .filter(|record| record.grant_sequence <= sequence || !is_ordered)
             .fold(0, |sum: u64, record| sum.saturating_add(record.permits));
 
-        let due = gcra.get_position(reservation.due);
-        let unused = gcra.unpack_receipt(reservation.receipt);
-        let is_ambiguous = first_change.is_some_and(|change| change.sequences.contains(&sequence));
-        let start =
-            if is_ambiguous { 0 } else { (due + gcra.burst_tolerance).saturating_sub(unused) };
-        let rounding = if reservation.delay > 0 { MAX_ROUNDING } else { 0 };
-        let min_start = start.clamp(due.saturating_sub(rounding), due);
+        let (start, min_start) = if is_untimed {
+            (reservation.due & !UNTIMED, 0)
+        } else {
+            let (due, unused) =
+                (gcra.get_position(reservation.due), gcra.unpack_receipt(reservation.receipt));
+            let start =
+                if is_ambiguous { 0 } else { (due + gcra.burst_tolerance).saturating_sub(unused) };
+            // A grant that waited out a block within its call reports no delay.
+            let may_have_waited = reservation.delay > 0 || gcra.get_block_length() > 0;
+            let rounding = if may_have_waited { MAX_ROUNDING } else { 0 };
+            (start, due.saturating_sub(rounding))
+        };
         let cost = gcra.get_cost(granted_permits);
         let mut bounds = GrantBounds {
             end: start
@@ -232,6 +254,7 @@ impl BucketLedger {
                 .max(min_start)
                 .saturating_add(cost),
             restorable: gcra.get_cost(returned_permits),
+            is_converted: first_change.is_some(),
         };
         for (index, change) in self.changes.iter().enumerate().skip(change_index) {
             let next = self.changes.get(index + 1).map_or(current, |change| &change.previous);
@@ -241,12 +264,13 @@ impl BucketLedger {
             if backlog > change.previous.burst_tolerance {
                 return None;
             }
-            bounds = GrantBounds {
-                end: change.previous.convert_arrival_time(bounds.end, change.changed_at, next),
-                restorable: change
-                    .previous
-                    .convert_stored_amount(bounds.restorable.min(backlog), next),
-            };
+            let unpaid = bounds.restorable.min(backlog);
+            bounds.restorable = change.previous.convert_stored_amount(unpaid, next);
+            if change.had_debt {
+                let duration = change.previous.scale.get_time(unpaid).saturating_sub(1);
+                bounds.restorable = bounds.restorable.min(next.get_position(duration));
+            }
+            bounds.end = change.previous.convert_arrival_time(bounds.end, change.changed_at, next);
         }
         Some(bounds)
     }

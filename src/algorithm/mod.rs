@@ -7,6 +7,7 @@
 // `no_std` and direct-only builds use a part of this interface, and these files have no `cfg`.
 #![allow(dead_code)]
 
+pub mod block;
 mod bucket;
 pub mod gcra;
 pub mod ledger;
@@ -17,7 +18,7 @@ pub mod warm_up;
 use core::ops::RangeInclusive;
 use core::time::Duration;
 
-use crate::outcome::{Denied, NEVER, Status};
+use crate::outcome::{Denied, NEVER, Status, UNTIMED};
 use crate::rate::{Rate, YEAR};
 use crate::state::{ObservedState, UpdateError};
 
@@ -38,12 +39,21 @@ pub struct Request {
     pub as_of: Option<u64>,
     /// Grant only what as many single requests would get, even where the next caller pays.
     pub is_divisible: bool,
+    /// Whether a grant may open a [block](block) of untimed grants.
+    pub opens_blocks: bool,
 }
 
 impl Request {
     #[inline(always)]
     pub const fn new(permits: u64, max_wait: u64) -> Self {
-        Self { permits, max_wait, not_before: 0, as_of: None, is_divisible: false }
+        Self {
+            permits,
+            max_wait,
+            not_before: 0,
+            as_of: None,
+            is_divisible: false,
+            opens_blocks: false,
+        }
     }
 
     #[inline(always)]
@@ -79,6 +89,14 @@ pub struct Reservation {
     pub due: u64,
     pub delay: u64,
     pub receipt: u32,
+}
+
+impl Reservation {
+    /// An untimed grant has no timestamp, and keeps the position that its charge started at.
+    #[inline(always)]
+    pub const fn untimed(start: u64) -> Self {
+        Self { due: UNTIMED | start, delay: 0, receipt: 0 }
+    }
 }
 
 /// A request to undo all or part of a reservation.
@@ -319,8 +337,16 @@ pub trait Algorithm: Copy + Send + Sync + 'static {
         edit: Edit,
     ) -> (u64, Self::State);
 
-    /// Records that these parameters were replaced at `now`, during the range of `sequences`.
-    fn record_change(&self, _: &mut Self::Ledger, _now: u64, _sequences: RangeInclusive<u64>) {}
+    /// Records that these parameters were replaced at `now`, with the word at `word`, during the
+    /// range of `sequences`.
+    fn record_change(
+        &self,
+        _: &mut Self::Ledger,
+        _word: u64,
+        _now: u64,
+        _sequences: RangeInclusive<u64>,
+    ) {
+    }
 
     /// Records that a request was refused because of this state's ready time.
     fn record_refusal(&self, _: &mut ObservedState<'_>) -> Result<(), UpdateError> {

@@ -70,8 +70,8 @@ impl Scale {
 
     /// The position at `time`, which must not be past the end.
     #[inline(always)]
-    pub fn get_position(&self, time: u64) -> u64 {
-        ((u128::from(time) * u128::from(self.speed)) >> FRACTION_BITS) as u64
+    pub const fn get_position(&self, time: u64) -> u64 {
+        ((time as u128 * self.speed as u128) >> FRACTION_BITS) as u64
     }
 
     /// The first time at which `position` is reached.

@@ -52,7 +52,7 @@ impl Anchor {
 
     #[inline(always)]
     pub(crate) fn read_time(&self, sources: &impl Sources) -> u64 {
-        // Pairs with the store in `read_slowly`: the offset is no older than this bound. A newer
+        // Pairs with the store in `read_trusted_time`: the offset is no older than this bound. A newer
         // offset gives estimates past the bound.
         let valid_until = self.valid_until.load(Acquire);
         let estimate = sources.read_counter().wrapping_add(self.offset.load(Relaxed));
@@ -60,13 +60,13 @@ impl Anchor {
         if estimate < valid_until && estimate >= self.floor.load(Relaxed) {
             estimate
         } else {
-            self.read_slowly(sources, valid_until)
+            self.read_trusted_time(sources, valid_until)
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn read_slowly(&self, sources: &impl Sources, valid_until: u64) -> u64 {
+    fn read_trusted_time(&self, sources: &impl Sources, valid_until: u64) -> u64 {
         // The caller's estimate may predate a suspension, which would look like a jump back.
         let floor = self.floor.load(Relaxed);
         let before = sources.read_counter();
@@ -196,7 +196,7 @@ mod tests {
                 let counter = self.0.read_counter();
                 if self.2.take() {
                     self.0.advance_time(100_000);
-                    self.1.read_slowly(self.0, 0);
+                    self.1.read_trusted_time(self.0, 0);
                 }
                 counter
             }

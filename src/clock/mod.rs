@@ -10,7 +10,6 @@ mod timeline;
 mod tokio;
 
 use alloc::sync::Arc;
-#[cfg(feature = "std")]
 use core::time::Duration;
 
 #[cfg(feature = "tokio")]
@@ -58,6 +57,16 @@ pub struct DefaultClock;
 pub trait Clock {
     /// Nanoseconds since any fixed moment. [`Clock`] has an example.
     fn now_nanos(&self) -> u64;
+
+    /// How far off the timing of a refusal may be. The default is 0, and [`DefaultClock`] has 50 µs.
+    ///
+    /// At 50 µs or more, a fast bucket reads the clock once for a block of permits, and a request
+    /// for nearly its whole burst may block for that long. The ceiling stays exact. The value must
+    /// never change.
+    #[inline]
+    fn get_resolution(&self) -> Duration {
+        Duration::ZERO
+    }
 
     /// Blocks the thread until [`now_nanos`](Self::now_nanos) reaches `deadline`.
     /// The default sleeps in real time.
@@ -137,6 +146,11 @@ macro_rules! forward_to_pointee {
             #[inline]
             fn now_nanos(&self) -> u64 {
                 C::now_nanos(self)
+            }
+
+            #[inline]
+            fn get_resolution(&self) -> Duration {
+                C::get_resolution(self)
             }
 
             #[cfg(feature = "std")]

@@ -1,6 +1,7 @@
 //! The clocks that follow real time.
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use super::anchor::{Anchor, Sources};
 use super::{Clock, DefaultClock, park_in_real_time};
@@ -46,8 +47,23 @@ impl Clock for DefaultClock {
             let nanos_per_tick = counter.delta_as_nanos(0, 1 << 32);
             (Anchor::new(), SystemSources { counter, nanos_per_tick })
         });
-        let (anchor, hardware) = &*SHARED;
-        anchor.read_time(hardware)
+        let (anchor, sources) = &*SHARED;
+        anchor.read_time(sources)
+    }
+
+    #[inline(always)]
+    fn get_resolution(&self) -> Duration {
+        Duration::from_micros(50)
+    }
+
+    fn block_until(&self, deadline: u64) {
+        while let remaining @ 1.. = deadline.saturating_sub(self.now_nanos()) {
+            match Duration::from_nanos(remaining) {
+                // A sleep would take several times as long.
+                remaining if remaining <= self.get_resolution() => std::hint::spin_loop(),
+                remaining => std::thread::sleep(remaining),
+            }
+        }
     }
 
     fn park_until(&self, deadline: u64) {

@@ -29,6 +29,20 @@ impl<C: Clock> Timeline<C> {
         self.clock.now_nanos().saturating_sub(self.origin)
     }
 
+    #[inline(always)]
+    pub fn get_resolution(&self) -> u64 {
+        crate::outcome::to_nanos(self.clock.get_resolution())
+    }
+
+    pub fn block_until(&self, time: u64) {
+        #[cfg(feature = "std")]
+        self.clock.block_until(self.to_reading(time));
+        #[cfg(not(feature = "std"))]
+        while self.read_time() < time {
+            core::hint::spin_loop();
+        }
+    }
+
     #[cfg(feature = "std")]
     pub fn to_reading(&self, time: u64) -> u64 {
         time.saturating_add(self.origin)

@@ -11,7 +11,7 @@ use super::entry::{KeyEntry, PINNED_POLICY, SUPPLIED_POLICY};
 use super::shard::ShardTable;
 use super::table::{NewState, ShardGuard};
 use crate::algorithm::gcra::Gcra;
-use crate::algorithm::{Algorithm, Decision, Request, Reservation, Times};
+use crate::algorithm::{Algorithm, Request, Reservation, Times};
 use crate::clock::Clock;
 #[cfg(feature = "http")]
 use crate::limiter::limit::Limit;
@@ -19,25 +19,7 @@ use crate::outcome::{Denied, Grant};
 use crate::policy::Policy;
 use crate::state::{AtomicState, Retired, UpdateError};
 use crate::store::ReadTime;
-use crate::store::generation::{Attempt, reserve_with_retries};
-
-#[inline]
-fn reserve_inline(
-    gcra: &Gcra,
-    word: &AtomicState,
-    request: Request,
-    conflict_timestamp: Option<u64>,
-    time: &impl Fn() -> u64,
-) -> Result<Decision, UpdateError> {
-    reserve_with_retries(
-        gcra,
-        word,
-        request,
-        conflict_timestamp,
-        time,
-        |observed, times, request| gcra.try_reserve(&(), observed, times, request, None),
-    )
-}
+use crate::store::generation::{Attempt, AttemptMode, reserve_with_retries};
 
 impl<K, Q, P, C, S> KeyHandle<'_, K, Q, P, C, S>
 where
@@ -187,7 +169,7 @@ where
         let (as_of, time) = (request.as_of, self.record_time(&now));
         match entry.store.attempt_request(
             request.permits,
-            self.policy.as_ref(),
+            self.policy.as_ref().map_or(AttemptMode::Timed, AttemptMode::Expect),
             #[inline(always)]
             move || match as_of {
                 Some(now) => now,
@@ -247,7 +229,14 @@ where
                 if !self.accepts_default(&table.default.policy) && word.load_state().is_ok() {
                     return None;
                 }
-                match reserve_inline(gcra, word, request, conflict_timestamp.take(), &time) {
+                match reserve_with_retries(
+                    (gcra, word, &()),
+                    None,
+                    request,
+                    conflict_timestamp.take(),
+                    None,
+                    time,
+                ) {
                     Ok(decision) => {
                         return Some(decision.map(|reservation| {
                             self.create_inline_grant(reservation, request.permits, sequence)
@@ -295,7 +284,9 @@ where
             }
             let word =
                 slot.as_ref().map_or(&new_word, |(table, index)| table.slots.get_word(*index));
-            if let Ok(decision) = reserve_inline(gcra, word, request, None, time) {
+            if let Ok(decision) =
+                reserve_with_retries((gcra, word, &()), None, request, None, None, time)
+            {
                 let grant = self.create_inline_grant(decision?, request.permits, shard.sequence);
                 if let (None, Ok(observed)) = (&slot, new_word.load_state()) {
                     shard.insert_key(

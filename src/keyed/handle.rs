@@ -218,7 +218,7 @@ where
                         .filter(|_| self.accepts_default(&table.default.policy))?;
                     let now = time();
                     gcra.fits_now(&(), observed.get_value(), now, request.permits)
-                        .then_some(Probe::ready(now))
+                        .then_some(Probe::ready(Some(now)))
                 }
                 Err(Retired) => {
                     let entry = table

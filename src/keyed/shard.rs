@@ -212,14 +212,16 @@ impl<K, P: Policy> Shard<K, P> {
     }
 
     /// Records that the default has replaced `previous`, under which a reset may matter for longer.
+    /// No inline key's word was above `max_word`.
     pub fn record_default_change(
         &mut self,
         previous: &P,
+        max_word: u64,
         now: u64,
         sequences: RangeInclusive<u64>,
     ) {
         if let Some((previous, current)) = previous.as_gcra().zip(self.default.policy.as_gcra()) {
-            self.ledger.record_policy_change(*previous, now, sequences);
+            self.ledger.record_policy_change(*previous, max_word, now, sequences);
             for (_, expires_at) in self.resets.values_mut() {
                 *expires_at = self.ledger.get_foreign_expiry(current, now).max(*expires_at);
             }

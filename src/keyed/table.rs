@@ -344,14 +344,15 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         self.replace_table(key_capacity, Arc::clone(&self.default), &|| 0);
     }
 
-    /// `time` is read only if `default` is a new policy, and must not panic.
+    /// Returns the highest word that it has moved. `time` is read only if `default` is a new policy,
+    /// and must not panic.
     fn replace_table(
         &mut self,
         key_capacity: usize,
         default: Arc<DefaultPolicy<P>>,
         time: ReadTime<'_>,
-    ) {
-        let mut bytes = self.get_record_bytes();
+    ) -> u64 {
+        let (mut bytes, mut max_word) = (self.get_record_bytes(), 0);
         let next = (key_capacity > 0)
             .then(|| Arc::new(ShardTable::new(key_capacity, Arc::clone(&default), self.sequence)));
         if let (Some(old), Some(next)) = (&self.table, &next) {
@@ -382,6 +383,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
                 .filter(|(old, next)| old != next);
             for (word, next_word) in moves {
                 move_word(word, |value| {
+                    max_word = value.max(max_word);
                     next_word.restore_state(
                         change.map_or(value, |(old, next)| {
                             old.convert_arrival_time(value, time(), next)
@@ -396,6 +398,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         (self.table, self.used_slot_count, self.default) = (next.clone(), self.key_count, default);
         self.owner.tables.replace_cell(self.index, next);
         self.set_bytes(bytes);
+        max_word
     }
 
     /// How many bytes a table for `key_capacity` keys would add.
@@ -415,9 +418,21 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         }
         let previous = Arc::clone(&self.default);
         let first_sequence = self.advance_sequence(0);
-        self.replace_table(self.key_count, Arc::clone(default), time);
+        let (started_at, max_word) =
+            (time(), self.replace_table(self.key_count, Arc::clone(default), time));
         let sequences = first_sequence..=self.advance_sequence(0) - 1;
-        self.record_default_change(&previous.policy, time(), sequences);
+        let now = time();
+        // The first word was converted earlier, when it was further in debt.
+        let elapsed = previous
+            .policy
+            .as_gcra()
+            .map_or(0, |gcra| gcra.get_position(now.saturating_sub(started_at)));
+        self.record_default_change(
+            &previous.policy,
+            max_word.saturating_add(elapsed),
+            now,
+            sequences,
+        );
         let Some(table) = self.table.clone() else { return };
         for entry in table.slots.iter_keys().filter_map(|(index, ..)| table.get_entry(index)) {
             if entry.get_policy_version() != SUPPLIED_POLICY {

@@ -6,12 +6,13 @@ use crossbeam_utils::CachePadded;
 
 use super::implement_limiter_methods;
 use super::limit::Limit;
+use crate::algorithm::gcra::MAX_BLOCK_NANOS;
 use crate::algorithm::{Origin, QuotaStatus, Request};
 use crate::clock::{Clock, DefaultClock, Timeline};
 use crate::outcome::{Denied, Grant};
 use crate::policy::{ConstPolicy, Policy};
 use crate::state::Retired;
-use crate::store::generation::Attempt;
+use crate::store::generation::{Attempt, AttemptMode};
 use crate::store::member::MemberStore;
 use crate::store::multi::Probe;
 use crate::store::settlement::Adjustment;
@@ -131,7 +132,19 @@ impl<P: Policy, C: Clock> Limiter<P, C> {
         request: Request,
         conflict_timestamp: Option<u64>,
     ) -> Result<Grant, Denied> {
-        self.read_store(|store, time| store.try_reserve(request, conflict_timestamp, time))
+        let request = Request { opens_blocks: self.has_blocks(), ..request };
+        let mut grant =
+            self.read_store(|store, time| store.try_reserve(request, conflict_timestamp, time))?;
+        if request.opens_blocks && grant.delay > request.max_wait {
+            self.timeline.block_until(grant.due - request.max_wait);
+            grant.delay = request.max_wait;
+        }
+        Ok(grant)
+    }
+
+    #[inline(always)]
+    fn has_blocks(&self) -> bool {
+        P::COUNT == 1 && self.timeline.get_resolution() >= MAX_BLOCK_NANOS
     }
 
     #[inline]
@@ -147,14 +160,15 @@ impl<P: Policy, C: Clock> Limit for Limiter<P, C> {
             return self.reserve_on_slow_path(request, None);
         }
         let permits = request.permits;
+        let mode = if self.has_blocks() { AttemptMode::Blocks } else { AttemptMode::Timed };
         let attempt = match request.as_of {
             None => self.store.attempt_request(
                 permits,
-                None,
+                mode,
                 #[inline(always)]
                 || self.timeline.read_time(),
             ),
-            Some(now) => self.store.attempt_request(permits, None, move || now),
+            Some(now) => self.store.attempt_request(permits, mode, move || now),
         };
         match attempt {
             Attempt::Granted(grant) => Ok(grant),
@@ -165,6 +179,7 @@ impl<P: Policy, C: Clock> Limit for Limiter<P, C> {
 
     #[inline(always)]
     fn probe_request(&self, request: Request) -> Probe {
+        let request = Request { opens_blocks: self.has_blocks(), ..request };
         self.store.probe_request(request, || self.timeline.read_time()).expect(NEVER_EVICTED)
     }
 
@@ -190,6 +205,10 @@ impl<P: Policy, C: Clock> Limiter<P, C> {
     }
 
     fn replace_policy(&self, policy: &P) {
+        if self.has_blocks() {
+            // The new policy would take longer than a block to earn an overcharge back.
+            self.timeline.block_until(self.read_store(Store::close_block));
+        }
         self.read_store(|store, time| store.set_policy(policy, time));
     }
 }

@@ -25,14 +25,14 @@ pub struct Charge<'a> {
     /// The charge that holds this one's permits: the first to the same limiter.
     first_index: usize,
     /// The probe's timestamp.
-    now: u64,
+    now: Option<u64>,
     pub grant: Grant,
 }
 
 impl<'a> Charge<'a> {
     #[inline(always)]
     pub fn new(limit: &'a dyn Limit, permits: u64) -> Self {
-        Self { limit, permits, first_index: 0, now: 0, grant: Grant::EMPTY }
+        Self { limit, permits, first_index: 0, now: None, grant: Grant::EMPTY }
     }
 }
 
@@ -53,7 +53,7 @@ impl Participants for JointRequest<'_, '_> {
 
     #[inline(always)]
     fn probe_request(&mut self) -> Result<Probe, Infallible> {
-        let mut joint = Probe::ready(0);
+        let mut joint = Probe::ready(None);
         for (index, charge) in self.charges.iter_mut().enumerate() {
             if charge.permits > 0 {
                 let probe = charge.limit.probe_request(Request::new(charge.permits, self.max_wait));
@@ -71,7 +71,11 @@ impl Participants for JointRequest<'_, '_> {
     fn commit_request(&mut self, index: usize, wait: u64) -> Result<Decision<()>, Infallible> {
         let Charge { limit, permits, now, grant, .. } = &mut self.charges[index];
         self.blocking_index = index;
-        let decision = limit.try_reserve(Request::new(*permits, 0).delay_by(*now, wait));
+        let request = match wait {
+            0 => Request { as_of: *now, ..Request::new(*permits, 0) },
+            _ => Request::new(*permits, 0).delay_by(now.unwrap_or_else(|| limit.read_time()), wait),
+        };
+        let decision = limit.try_reserve(request);
         Ok(decision.map(|granted| *grant = granted))
     }
 

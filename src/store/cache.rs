@@ -6,11 +6,25 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::ReadTime;
+use super::generation::Attempt;
 use crate::sync::thread_local;
 
 const ENTRY_COUNT: usize = 8;
 
-type Entry = RefCell<Option<(u64, Arc<dyn Any>)>>;
+/// A generation of any policy. A decision calls it directly, since a downcast would cost as much
+/// as an untimed grant.
+pub trait CachedGeneration: Any {
+    fn attempt_request(
+        &self,
+        permits: u64,
+        has_blocks: bool,
+        time: ReadTime<'_>,
+        result: &mut Attempt,
+    );
+}
+
+type Entry = RefCell<Option<(u64, Arc<dyn CachedGeneration>)>>;
 
 thread_local!(static ENTRIES: [Entry; ENTRY_COUNT] = const { [const { RefCell::new(None) }; ENTRY_COUNT] });
 
@@ -22,19 +36,19 @@ pub fn create_cache_key() -> u64 {
 }
 
 #[inline(always)]
-pub fn with_cached<T: 'static, R>(key: u64, operation: impl FnOnce(&T) -> R) -> Option<R> {
+pub fn with_cached<R>(key: u64, operation: impl FnOnce(&dyn CachedGeneration) -> R) -> Option<R> {
     let lookup = ENTRIES.try_with(
         #[inline(always)]
         |entries| {
             let entry = entries[key as usize % ENTRY_COUNT].try_borrow().ok()?;
             let (_, value) = entry.as_ref().filter(|(cached_key, _)| *cached_key == key)?;
-            value.downcast_ref().map(operation)
+            Some(operation(&**value))
         },
     );
     lookup.ok().flatten()
 }
 
-pub fn store_cached(key: u64, value: Arc<dyn Any>) {
+pub fn store_cached(key: u64, value: Arc<dyn CachedGeneration>) {
     // The entry is borrowed if a user's clock calls a limiter, and gone while the thread exits.
     let _ = ENTRIES.try_with(|entries| {
         entries[key as usize % ENTRY_COUNT]

@@ -1,6 +1,6 @@
 //! From a policy to its members: one, or two to four for a tuple.
 
-use super::generation::{Attempt, SinglePolicy};
+use super::generation::{Attempt, AttemptMode, SinglePolicy};
 use super::member::{Context, Member, MemberStore};
 use super::{MAX_MEMBERS, ReadTime};
 use crate::algorithm::gcra::Gcra;
@@ -8,7 +8,7 @@ use crate::algorithm::{Algorithm, Origin, PolicyParameters};
 use crate::state::Retired;
 
 /// What a store needs of a policy's type. It keeps [`Policy`](crate::Policy) closed.
-pub trait PolicyLayout: Sized {
+pub trait PolicyLayout: Copy {
     type Members: Send + Sync + 'static;
 
     /// At most [`MAX_MEMBERS`]. Every `index` below is less.
@@ -31,14 +31,14 @@ pub trait PolicyLayout: Sized {
     fn store_policy(&self, members: &Self::Members, context: Context<'_>) -> Result<(), Retired>;
 
     /// [`MemberStore::fits_now`] for every member.
-    fn fits_now(members: &Self::Members, permits: u64, now: u64) -> bool;
+    fn fits_now(members: &Self::Members, permits: u64, now: Option<u64>) -> bool;
 
     /// [`MemberStore::attempt_request`] for one member.
     fn attempt_request(
         members: &Self::Members,
         index: usize,
         permits: u64,
-        expected: Option<&Self>,
+        mode: AttemptMode<'_, Self>,
         time: impl Fn() -> u64 + Copy,
     ) -> Attempt;
 }
@@ -80,14 +80,14 @@ macro_rules! implement_layout {
             }
 
             #[inline(always)]
-            fn fits_now(members: &Self::Members, permits: u64, now: u64) -> bool {
+            fn fits_now(members: &Self::Members, permits: u64, now: Option<u64>) -> bool {
                 $(members.$index.fits_now(permits, now))&&+
             }
 
             #[inline(always)]
-            fn attempt_request(members: &Self::Members, index: usize, permits: u64, expected: Option<&Self>, time: impl Fn() -> u64 + Copy) -> Attempt {
+            fn attempt_request(members: &Self::Members, index: usize, permits: u64, mode: AttemptMode<'_, Self>, time: impl Fn() -> u64 + Copy) -> Attempt {
                 match index {
-                    $($index => members.$index.attempt_request(permits, expected.map(|policy| &(*policy)$(.$select)?), time),)+
+                    $($index => members.$index.attempt_request(permits, mode.map_policy(|policy| &(*policy)$(.$select)?), time),)+
                     _ => unreachable!("the index is below `COUNT`"),
                 }
             }

@@ -3,11 +3,13 @@
 use core::cell::Cell;
 use core::sync::atomic::Ordering::AcqRel;
 
-use super::generation::{Attempt, Generation, SinglePolicy, StateOf, reserve_with_retries};
+use super::generation::{
+    Attempt, AttemptMode, Generation, SinglePolicy, StateOf, reserve_with_retries,
+};
 use super::{Generations, ReadTime};
 use crate::algorithm::{
     Algorithm, Decision, Edit, Ledger, Origin, QuotaStatus, ReadyTime, Refund, RefundOutcome,
-    Request, Times,
+    Request, Reservation, Times,
 };
 use crate::state::{ObservedState, Retired, UpdateError};
 use crate::sync::{AtomicU64, Mutex, const_fn, lock_mutex, lock_mutex_bounded};
@@ -71,6 +73,9 @@ pub trait Member: Sync {
 
     fn record_refusal(&self, time: ReadTime<'_>) -> Result<(), Retired>;
 
+    /// Charges a bucket's untimed grants now, and returns the time by which no overcharge is left.
+    fn close_block(&self, time: ReadTime<'_>) -> Result<u64, Retired>;
+
     /// Runs `operation` under the settlement lock.
     fn run_locked(&self, time: ReadTime<'_>, operation: &dyn Fn()) -> Result<(), Retired>;
 
@@ -133,37 +138,38 @@ impl<P: SinglePolicy> MemberStore<P> {
     pub fn attempt_request(
         &self,
         permits: u64,
-        expected: Option<&P>,
+        mode: AttemptMode<'_, P>,
         time: impl Fn() -> u64 + Copy,
     ) -> Attempt {
-        match self.generations.get_first().attempt_request(permits, expected, time) {
+        match self.generations.get_first().attempt_request(permits, mode, time) {
             Attempt::Retired => {
-                self.attempt_on_successor(permits, expected, time).unwrap_or(Attempt::Retired)
+                let mut attempt = Attempt::Retired;
+                self.generations.attempt_on_successor(permits, mode, time, &mut attempt);
+                match attempt {
+                    // As a plain grant it is checked against the sequence, which tells its policy.
+                    Attempt::Untimed { start } => Attempt::Granted(Reservation::untimed(start)),
+                    attempt => attempt,
+                }
             }
             attempt => attempt,
         }
     }
 
-    /// Its result has a type of its own, or the first generation's would share its memory.
-    #[cold]
-    #[inline(never)]
-    fn attempt_on_successor(
-        &self,
-        permits: u64,
-        expected: Option<&P>,
-        time: impl Fn() -> u64 + Copy,
-    ) -> Option<Attempt> {
-        let attempt =
-            |generation: &Generation<P>| generation.attempt_request(permits, expected, time);
-        self.generations.with_last_used(attempt)
+    /// A cheap probe, after which a commit as of `now` will usually succeed. False proves nothing.
+    /// Without a time, only a block can have room.
+    #[inline(always)]
+    pub fn fits_now(&self, permits: u64, now: Option<u64>) -> bool {
+        self.generations
+            .get_first()
+            .fits_now(permits, now)
+            .unwrap_or_else(|| self.fits_successor(permits, now))
     }
 
-    /// A cheap probe, after which a commit as of `now` will usually succeed. False proves nothing.
-    #[inline(always)]
-    pub fn fits_now(&self, permits: u64, now: u64) -> bool {
-        let probe = |generation: &Generation<P>| generation.fits_now(permits, now);
-        probe(self.generations.get_first())
-            .unwrap_or_else(|| self.generations.with_last_used(probe) == Some(Some(true)))
+    #[cold]
+    #[inline(never)]
+    fn fits_successor(&self, permits: u64, now: Option<u64>) -> bool {
+        self.generations.with_last_used(|generation| generation.fits_now(permits, now))
+            == Some(Some(true))
     }
 
     /// Runs `attempt` on the current generation's word until it ends in anything but a conflict.
@@ -175,6 +181,19 @@ impl<P: SinglePolicy> MemberStore<P> {
     ) -> Result<T, UpdateError> {
         self.generations.with_current(time, |generation| {
             generation.word.update_state(|observed| attempt(generation, observed))
+        })
+    }
+
+    /// As `update_state`, with a timestamp as of which untimed grants have been charged.
+    fn write_state<T>(
+        &self,
+        time: ReadTime<'_>,
+        mut attempt: impl FnMut(&Generation<P>, &mut ObservedState<'_>, u64) -> Result<T, UpdateError>,
+    ) -> Result<T, UpdateError> {
+        self.update_state(time, |generation, observed| {
+            let now = time();
+            observed.assume_value(generation.add_untimed_charge(observed.get_value(), now));
+            attempt(generation, observed, now)
         })
     }
 
@@ -207,10 +226,15 @@ impl<P: SinglePolicy> MemberStore<P> {
         if previous != *policy {
             // A grant with a number between these two may belong to either policy.
             let first_sequence = context.advance_sequence() + 1;
-            let changed_at =
+            let (word, changed_at) =
                 self.generations.migrate_state(Some(policy), Edit::None, context.time)?;
             let sequences = first_sequence..=context.advance_sequence();
-            previous.get_algorithm().record_change(&mut settlements.ledger, changed_at, sequences);
+            previous.get_algorithm().record_change(
+                &mut settlements.ledger,
+                word,
+                changed_at,
+                sequences,
+            );
         }
         Ok(())
     }
@@ -226,21 +250,18 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
         let mut settlements = None;
         loop {
             let result = self.generations.with_current(time, |generation| {
-                let (Generation { word, state, .. }, algorithm) =
-                    (generation, generation.policy.get_algorithm());
-                let attempt = |observed: &mut ObservedState<'_>, times, request| {
-                    let ledger = settlements
-                        .as_deref_mut()
-                        .map(|locked: &mut Settlements<_>| &mut locked.ledger);
-                    algorithm.try_reserve(state, observed, times, request, ledger)
-                };
+                let Generation { word, block, state, policy } = generation;
+                let ledger = settlements
+                    .as_deref_mut()
+                    .map(|locked: &mut Settlements<_>| &mut locked.ledger);
+                let parts = (policy.get_algorithm(), word, state);
                 reserve_with_retries(
-                    algorithm,
-                    word,
+                    parts,
+                    Some(block),
                     request,
                     conflict_timestamp.take(),
-                    &time,
-                    attempt,
+                    ledger,
+                    time,
                 )
             });
             match result {
@@ -274,8 +295,8 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
     fn add_charge(&self, permits: &Cell<u64>, time: ReadTime<'_>) -> Result<(), Retired> {
         let started_at = time();
         while permits.get() > 0 {
-            match self.update_state(time, |Generation { policy, state, .. }, observed| {
-                let times = Times { started_at, now: time() };
+            match self.write_state(time, |Generation { policy, state, .. }, observed, now| {
+                let times = Times { started_at, now };
                 policy.get_algorithm().add_charge(state, observed, times, permits.get())
             }) {
                 Ok(charged_permits) => permits.set(permits.get() - charged_permits),
@@ -305,12 +326,15 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
             return Ok(false);
         };
         let (time, ledger) = (context.time, &mut settlements.ledger);
-        match self.update_state(time, |Generation { policy, state, .. }, observed| {
+        match self.write_state(time, |Generation { policy, block, state, .. }, observed, now| {
+            if let Some(gcra) = policy.get_algorithm().as_gcra() {
+                block.raise_floor(gcra, observed.get_value());
+            }
             let next_sequence = || context.advance_sequence();
             policy.get_algorithm().refund_charge(
                 state,
                 observed,
-                time(),
+                now,
                 refund,
                 ledger,
                 &next_sequence,
@@ -330,6 +354,16 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
             generation.policy.get_algorithm().record_refusal(observed)
         })
         .map_err(|_| Retired)
+    }
+
+    fn close_block(&self, time: ReadTime<'_>) -> Result<u64, Retired> {
+        let deadline = self.update_state(time, |generation, observed| {
+            let (word, now) = (observed.get_value(), time());
+            let charged = generation.add_untimed_charge(word, now);
+            let Some(gcra) = generation.as_gcra().filter(|_| charged > word) else { return Ok(0) };
+            observed.swap_state(charged).map(|()| now + gcra.get_added_time(word, charged, now))
+        });
+        deadline.map_err(|_| Retired)
     }
 
     fn run_locked(&self, time: ReadTime<'_>, operation: &dyn Fn()) -> Result<(), Retired> {

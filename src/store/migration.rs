@@ -8,12 +8,13 @@
 //!
 //! Generations are reference-counted and never reused, so a stale swap can only meet a retired word.
 
+use std::any::Any;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, PoisonError};
 
 use super::ReadTime;
-use super::cache::{create_cache_key, store_cached, with_cached};
-use super::generation::{Generation, SinglePolicy};
+use super::cache::{CachedGeneration, create_cache_key, store_cached, with_cached};
+use super::generation::{Attempt, AttemptMode, Generation, SinglePolicy};
 use crate::algorithm::{Algorithm, Edit};
 use crate::state::{Retired, UpdateError};
 use crate::sync::{AtomicU64, OnceBox, RwLock, const_fn};
@@ -50,18 +51,49 @@ struct Node<P: SinglePolicy> {
 }
 
 impl<P: SinglePolicy> Node<P> {
+    /// Out of line, so that its callers save no registers for an untimed grant.
+    #[inline(never)]
+    fn attempt_in_place(
+        &self,
+        permits: u64,
+        mode: AttemptMode<'_, P>,
+        time: ReadTime<'_>,
+        result: &mut Attempt,
+    ) {
+        *result = self.generation.attempt_request(permits, mode, time);
+    }
+
     /// Completes this generation's migration. Without one, it has been evicted.
     fn complete_migration(&self, time: ReadTime<'_>) -> Result<&(Link<P>, u64), Retired> {
         let Migration { policy: next, edit, result } = self.migration.get().ok_or(Retired)?;
         Ok(result.get_or_init(|| {
-            let Generation { word, state, policy } = &self.generation;
+            let Generation { word, state, policy, .. } = &self.generation;
             let (word, now) = (word.retire_state(), time());
+            let word = self.generation.add_untimed_charge(word, now);
             let (word, state) =
                 policy.get_algorithm().migrate_state(state, word, now, next.get_algorithm(), *edit);
             let generation = Generation::new(*next, word, state);
             let node = Arc::new(Self { generation, migration: OnceBox::new() });
             Box::new((Link(RwLock::new(Some(node))), now))
         }))
+    }
+}
+
+impl<P: SinglePolicy> CachedGeneration for Node<P> {
+    fn attempt_request(
+        &self,
+        permits: u64,
+        has_blocks: bool,
+        time: ReadTime<'_>,
+        result: &mut Attempt,
+    ) {
+        match self.generation.attempt_untimed(permits) {
+            Some(start) => *result = Attempt::Untimed { start },
+            None => {
+                let mode = if has_blocks { AttemptMode::Blocks } else { AttemptMode::Timed };
+                self.attempt_in_place(permits, mode, time, result);
+            }
+        }
     }
 }
 
@@ -87,6 +119,20 @@ impl<P: SinglePolicy> Successors<P> {
                 return Some(node);
             }
             self.version.fetch_add(0, Acquire);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn attempt_on_newest(
+        &self,
+        permits: u64,
+        mode: AttemptMode<'_, P>,
+        time: impl Fn() -> u64,
+        result: &mut Attempt,
+    ) {
+        if let Some(node) = self.load_newest() {
+            node.attempt_in_place(permits, mode, &time, result);
         }
     }
 }
@@ -136,8 +182,35 @@ impl<P: SinglePolicy> Generations<P> {
     pub fn with_last_used<T>(&self, operation: impl FnOnce(&Generation<P>) -> T) -> Option<T> {
         let successors = self.successors.get()?;
         match successors.cache_key {
-            Some(key) => with_cached(key, |node: &Node<P>| operation(&node.generation)),
+            Some(key) => with_cached(key, |cached| {
+                (cached as &dyn Any)
+                    .downcast_ref()
+                    .map(|node: &Node<P>| operation(&node.generation))
+            })?,
             None => successors.load_newest().map(|node| operation(&node.generation)),
+        }
+    }
+
+    /// As [`Generation::attempt_request`], on the generation of `with_last_used`, if there is one.
+    /// It sets `result` in place, since the wide loads of a copy would stall on the narrow stores.
+    #[inline(always)]
+    pub fn attempt_on_successor(
+        &self,
+        permits: u64,
+        mode: AttemptMode<'_, P>,
+        time: impl Fn() -> u64,
+        result: &mut Attempt,
+    ) {
+        crate::state::mark_cold();
+        let Some(successors) = self.successors.get() else { return };
+        match (successors.cache_key, mode) {
+            (Some(key), AttemptMode::Timed | AttemptMode::Blocks) => {
+                let has_blocks = matches!(mode, AttemptMode::Blocks);
+                with_cached(key, |cached| {
+                    cached.attempt_request(permits, has_blocks, &time, result)
+                });
+            }
+            _ => successors.attempt_on_newest(permits, mode, time, result),
         }
     }
 
@@ -192,14 +265,14 @@ impl<P: SinglePolicy> Generations<P> {
         }
     }
 
-    /// Migrates to `policy`, or to the same one, and returns the time of the change. The caller
-    /// holds the settlement lock.
+    /// Migrates to `policy`, or to the same one, and returns the last word and the time of the
+    /// change. The caller holds the settlement lock.
     pub fn migrate_state(
         &self,
         policy: Option<&P>,
         edit: Edit,
         time: ReadTime<'_>,
-    ) -> Result<u64, Retired> {
+    ) -> Result<(u64, u64), Retired> {
         let successors = self.successors.get_or_init(|| {
             let links = [(); 2].map(|()| Link(RwLock::new(None)));
             let cache_key = self.is_cacheable.then(create_cache_key);
@@ -218,6 +291,6 @@ impl<P: SinglePolicy> Generations<P> {
         successors.version.store(version + 1, Release);
         links[version as usize % 2].store(None);
         link.store(None);
-        Ok(*migrated_at)
+        Ok((node.generation.word.retire_state(), *migrated_at))
     }
 }

@@ -19,7 +19,7 @@ mod tuple;
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use generation::Attempt;
+use generation::{Attempt, AttemptMode};
 use layout::PolicyLayout;
 use member::Member;
 use migration::Generations;
@@ -110,31 +110,35 @@ impl<P: PolicyLayout> Store<P> {
         P::load_policy(&self.members, time)
     }
 
-    /// The fast path: one attempt at permits that are due at once, unless there is a pause or a
-    /// policy but the `expected` one.
+    /// The fast path: one attempt at permits that are due at once, unless there is a pause.
     #[inline(always)]
     pub fn attempt_request(
         &self,
         permits: u64,
-        expected: Option<&P>,
+        mode: AttemptMode<'_, P>,
         time: impl Fn() -> u64 + Copy,
     ) -> Attempt<Grant> {
         let sequence = self.get_sequence();
         if permits == 0 || self.get_pause_end() != 0 {
             return Attempt::NeedsSlowPath;
         }
-        let attempt = match (P::COUNT, expected) {
-            (1, _) => P::attempt_request(&self.members, 0, permits, expected, time),
-            (_, None) => match tuple::reserve_members(self, Request::new(permits, 0), time) {
+        let attempt = match (P::COUNT, mode) {
+            (1, _) => P::attempt_request(&self.members, 0, permits, mode, time),
+            (_, AttemptMode::Expect(_)) => Attempt::NeedsSlowPath,
+            _ => match tuple::reserve_members(self, Request::new(permits, 0), time) {
                 Ok(Ok(reservation)) => Attempt::Granted(reservation),
                 Ok(Err(denied)) => Attempt::Refused(denied),
                 Err(Retired) => Attempt::Retired,
             },
-            (_, Some(_)) => Attempt::NeedsSlowPath,
         };
         match attempt {
             Attempt::Granted(reservation) => {
                 Attempt::Granted(self.create_grant(reservation, permits, sequence))
+            }
+            Attempt::Untimed { start } => {
+                // The timed grant before it has assigned the ID.
+                let stamp = self.state_id.load(Relaxed).wrapping_add(sequence);
+                Attempt::Granted(Grant::new(stamp, Reservation::untimed(start).due, 0, permits, 0))
             }
             Attempt::Refused(denied) => Attempt::Refused(denied),
             Attempt::Conflict { timestamp } => Attempt::Conflict { timestamp },
@@ -184,7 +188,14 @@ impl<P: PolicyLayout> Store<P> {
         request: Request,
         time: impl Fn() -> u64 + Copy,
     ) -> Result<Probe, Retired> {
-        self.probe_members(&Request { not_before: self.get_pause_end(), ..request }, time)
+        let not_before = self.get_pause_end();
+        if request.opens_blocks
+            && not_before == 0
+            && P::fits_now(&self.members, request.permits, None)
+        {
+            return Ok(Probe::ready(None));
+        }
+        self.probe_members(&Request { not_before, ..request }, time)
     }
 
     #[inline(always)]
@@ -196,8 +207,8 @@ impl<P: PolicyLayout> Store<P> {
         // A grant, unlike a refusal, may rest on a timestamp from before the words were loaded.
         let now = request.get_time(time);
         let is_plain = request.not_before <= now && !request.is_divisible;
-        if is_plain && P::fits_now(&self.members, request.permits, now) {
-            return Ok(Probe::ready(now));
+        if is_plain && P::fits_now(&self.members, request.permits, Some(now)) {
+            return Ok(Probe::ready(Some(now)));
         }
         self.compute_wait(*request, &{ time })
     }
@@ -223,7 +234,7 @@ impl<P: PolicyLayout> Store<P> {
             merged = merged.merge_with(ready_time);
         }
         let wait = merged.check_wait(now, NEVER).unwrap_or_else(|denied| denied.wait);
-        Ok(Probe { now, wait, is_admitted: merged.admitted_at <= now })
+        Ok(Probe { now: Some(now), wait, is_admitted: merged.admitted_at <= now })
     }
 
     /// The time, and when `permits` could be served after `queued_permits` others.

@@ -1,7 +1,7 @@
 //! `migration.rs` without `std`, where a member has one generation for life.
 
 use super::ReadTime;
-use super::generation::{Generation, SinglePolicy};
+use super::generation::{Attempt, AttemptMode, Generation, SinglePolicy};
 use crate::algorithm::Edit;
 use crate::state::Retired;
 
@@ -20,6 +20,8 @@ impl<P: SinglePolicy> Generations<P> {
         None
     }
 
+    pub fn attempt_on_successor<T>(&self, _: u64, _: AttemptMode<'_, P>, _: T, _: &mut Attempt) {}
+
     pub fn with_current<T>(
         &self,
         _: ReadTime<'_>,
@@ -28,7 +30,12 @@ impl<P: SinglePolicy> Generations<P> {
         operation(&self.0)
     }
 
-    pub fn migrate_state(&self, _: Option<&P>, _: Edit, _: ReadTime<'_>) -> Result<u64, Retired> {
+    pub fn migrate_state(
+        &self,
+        _: Option<&P>,
+        _: Edit,
+        _: ReadTime<'_>,
+    ) -> Result<(u64, u64), Retired> {
         Err(Retired)
     }
 }

@@ -88,6 +88,11 @@ impl<P: PolicyLayout> Store<P> {
         Ok(is_restored)
     }
 
+    /// As [`Member::close_block`](super::member::Member::close_block).
+    pub fn close_block(&self, time: ReadTime<'_>) -> Result<u64, Retired> {
+        P::get_member(&self.members, 0).close_block(time)
+    }
+
     pub fn set_policy(&self, policy: &P, time: ReadTime<'_>) -> Result<(), Retired> {
         policy.store_policy(&self.members, Context { time, sequence: &self.sequence })
     }

@@ -1,7 +1,7 @@
 //! A request to a tuple: members that share a clock, and are charged by [`reserve_all`].
 
 use super::Store;
-use super::generation::Attempt;
+use super::generation::{Attempt, AttemptMode};
 use super::layout::PolicyLayout;
 use super::member::LockMode;
 use super::multi::{Participants, Probe, reserve_all};
@@ -31,7 +31,7 @@ impl<P: PolicyLayout, T: Fn() -> u64 + Copy> Participants for TupleRequest<'_, P
     fn probe_request(&mut self) -> Result<Probe, Retired> {
         let sequence = self.store.get_sequence();
         let probe = self.store.probe_members(&self.request, self.time)?;
-        (self.sequence, self.now, self.reservation.receipt) = (sequence, probe.now, 0);
+        (self.sequence, self.now, self.reservation.receipt) = (sequence, probe.now.unwrap_or(0), 0);
         Ok(probe)
     }
 
@@ -39,7 +39,13 @@ impl<P: PolicyLayout, T: Fn() -> u64 + Copy> Participants for TupleRequest<'_, P
     fn commit_request(&mut self, index: usize, wait: u64) -> Result<Decision<()>, Retired> {
         let (members, now) = (&self.store.members, self.now);
         let attempt = match self.request.delay_by(now, wait).is_immediate() {
-            true => P::attempt_request(members, index, self.request.permits, None, move || now),
+            true => P::attempt_request(
+                members,
+                index,
+                self.request.permits,
+                AttemptMode::Timed,
+                move || now,
+            ),
             false => Attempt::NeedsSlowPath,
         };
         let decision = match attempt {

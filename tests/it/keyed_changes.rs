@@ -107,9 +107,9 @@ fn racing_settlement_migrates_at_current_time() {
     clock.advance_nanos(60 * SECOND);
     let (racing, (sender, receiver)) = (limiter.clone(), mpsc::channel());
     let migration_clock = clock.clone();
-    // Reading 3 is in the migration, after the word is retired. The refund's first reading after
+    // Reading 4 is in the migration, after the word is retired. The refund's first reading after
     // that shows that it has measured the entry.
-    clock.set_hook(3, move || {
+    clock.set_hook(4, move || {
         migration_clock.set_hook(0, move || _ = sender.send(()));
         std::thread::spawn(move || racing.refund(&1, foreign_grant));
         receiver.recv_timeout(Duration::from_secs(60)).unwrap();

@@ -26,5 +26,6 @@ mod settlement;
 mod sharded;
 mod support;
 mod threads;
+mod untimed;
 mod waiting;
 mod window_changes;

@@ -296,3 +296,61 @@ fn refund_respects_due_time_of_settled_reservation() {
     clock.advance(millis(4_001));
     assert_eq!(limiter.available(), 1);
 }
+
+#[test]
+fn refund_restores_part_of_grant_that_is_not_repaid() {
+    for (elapsed, expected) in [(0, 10_000), (1_000, 10_000), (5_000, 11_000)] {
+        let (limiter, clock) = create_limiter(TokenBucket::new(Rate::per_minute(60_000)));
+        let [first, _] = [4_000, 50_000].map(|permits| limiter.try_acquire_n(permits).unwrap());
+        clock.advance(millis(elapsed));
+        limiter.refund(first);
+        assert_eq!(limiter.available(), expected, "after {elapsed} ms");
+    }
+}
+
+#[test]
+fn settlements_after_lower_burst_keep_ceiling() {
+    // The two grants are reservations, or are due at once.
+    for first_time in [2_000, 3_000] {
+        let policy = TokenBucket::new(Rate::per_second(1));
+        let (limiter, clock) = create_limiter(policy.with_burst(6));
+        let reserve = |permits| limiter.reserve(permits, Duration::MAX).unwrap();
+        reserve(6);
+        let [first, second] = [(first_time, 3), (1_000, 1)].map(|(step, permits)| {
+            clock.advance(millis(step));
+            reserve(permits)
+        });
+        clock.advance(millis(93));
+        limiter.set_policy(policy);
+        limiter.settle_grant(first, 1);
+        let third = reserve(1);
+        limiter.refund(second);
+        assert_eq!(reserve(1).delay(), third.delay() + millis(1_000), "first at {first_time} ms");
+    }
+}
+
+#[test]
+fn refund_after_slower_policy_shortens_debt_by_its_old_time() {
+    let (limiter, _) = create_limiter(TokenBucket::new(Rate::per_second(10)));
+    let grant = limiter.try_acquire_n(10).unwrap();
+    limiter.charge_permits(10);
+    limiter.set_policy(TokenBucket::new(Rate::per_second(1)).with_burst(10));
+    limiter.refund(grant);
+    assert_eq!((limiter.available(), limiter.get_status().reset_after.as_millis()), (0, 10_000));
+}
+
+#[test]
+fn rounded_due_time_does_not_make_reservation_newest() {
+    let (limiter, clock) = create_limiter(TokenBucket::new(Rate::per_second(7)).with_burst(3));
+    let advance = |nanos| clock.advance(Duration::from_nanos(nanos));
+    advance(142_857_142);
+    let [older, reservation] =
+        [3, 2].map(|permits| limiter.reserve(permits, Duration::MAX).unwrap());
+    advance(142_857_142);
+    limiter.refund(older);
+    advance(285_714_284);
+    limiter.try_acquire().unwrap();
+    limiter.refund(reservation);
+    advance(1_000);
+    assert_eq!(limiter.available(), 2);
+}

@@ -28,6 +28,7 @@ pub enum Op {
 pub struct ModelClock {
     now: Arc<AtomicU64>,
     racing: Option<Arc<loom::sync::atomic::AtomicU64>>,
+    pub resolution: Duration,
 }
 
 impl Clock for ModelClock {
@@ -36,6 +37,10 @@ impl Clock for ModelClock {
             order_counter.fetch_add(1, Relaxed);
         }
         self.now.load(Relaxed)
+    }
+
+    fn get_resolution(&self) -> Duration {
+        self.resolution
     }
 }
 

@@ -7,6 +7,7 @@ mod harness;
 mod keyed;
 mod policies;
 mod sharded;
+mod untimed;
 mod waiting;
 
 /// What `anchor` imports.
