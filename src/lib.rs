@@ -18,6 +18,7 @@
 //! | [`SlidingWindow`] | never more than a count in any period |
 //! | [`LeakyBucket`] | evenly spaced requests |
 //! | [`SmoothBursty`], [`SmoothWarmingUp`] | what Guava's `RateLimiter` does |
+//! | [`AnyPolicy`] | what one of these does, chosen at run time |
 //! | a tuple of these | what all of them do |
 //!
 //! | Feature | Adds |
@@ -81,7 +82,8 @@ pub use keyed::{KeyHandle, KeyHasher, KeyedLimiter};
 pub use limiter::{Lease, Limiter};
 pub use outcome::{Denied, Grant, Status};
 pub use policy::{
-    ConstPolicy, LeakyBucket, Policy, SlidingWindow, SmoothBursty, SmoothWarmingUp, TokenBucket,
+    AnyPolicy, ConstPolicy, LeakyBucket, Policy, SlidingWindow, SmoothBursty, SmoothWarmingUp,
+    TokenBucket,
 };
 pub use rate::Rate;
 #[cfg(feature = "std")]

@@ -118,6 +118,7 @@ impl fmt::Debug for Grant {
 /// # Ok::<(), atomic_limiter::Denied>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Status {
     /// What `remaining` is when the limit is unused: a bucket's burst, or a window's count.
     pub limit: u64,

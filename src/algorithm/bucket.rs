@@ -6,7 +6,7 @@ use super::gcra::{BucketKind, Gcra};
 use super::ledger::BucketLedger;
 use super::scale::LAST_POSITION;
 use super::{
-    Algorithm, Debt, Decision, Edit, Origin, PolicyParameters, QuotaStatus, ReadyTime, Refund,
+    Algorithm, Balance, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime, Refund,
     RefundOutcome, Request, Reservation, Times,
 };
 use crate::outcome::{Denied, NEVER};
@@ -65,6 +65,7 @@ impl Algorithm for Gcra {
             }
             (Origin::Limiter, _) => 0,
             (Origin::Key(debt), _) => self.get_initial_arrival_time(now, debt),
+            (Origin::Conversion { balance, .. }, _) => self.convert_balance(balance),
         };
         (arrival_time, ())
     }
@@ -164,6 +165,10 @@ impl Algorithm for Gcra {
         self.compute_debt(word.max(paused), now)
     }
 
+    fn get_balance(&self, _: &(), word: u64, now: u64) -> Balance {
+        self.compute_balance(word, now)
+    }
+
     fn migrate_state(&self, _: &(), word: u64, now: u64, next: &Self, _: Edit) -> (u64, ()) {
         (self.convert_arrival_time(word, now, next), ())
     }
@@ -178,8 +183,8 @@ impl Algorithm for Gcra {
         ledger.record_policy_change(*self, word, now, sequences);
     }
 
-    fn to_parameters(&self) -> PolicyParameters {
-        PolicyParameters::Gcra(*self)
+    fn keeps_grants(&self, next: &Self) -> bool {
+        self.is_prepaid() == next.is_prepaid()
     }
 
     #[inline(always)]

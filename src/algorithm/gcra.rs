@@ -11,7 +11,7 @@
 use core::num::NonZeroU64;
 
 use super::scale::{LAST_POSITION, Scale};
-use super::{Debt, HORIZON, QuotaStatus, ReadyTime, rescale_amount};
+use super::{Balance, Debt, HORIZON, QuotaStatus, ReadyTime, rescale_amount};
 use crate::error::Checked;
 use crate::outcome::{NEVER, RECEIPT_BITS};
 use crate::rate::Rate;
@@ -206,7 +206,7 @@ impl Gcra {
     /// What `amount` stored positions become under `next`. A token bucket keeps its permits, and
     /// Guava keeps the share of its store.
     pub(super) fn convert_stored_amount(&self, amount: u64, next: &Self) -> u64 {
-        if self.is_prepaid() || next.is_prepaid() {
+        if self.is_prepaid() {
             rescale_amount(amount, self.scale.interval, next.scale.interval)
         } else {
             rescale_amount(amount, self.burst_tolerance, next.burst_tolerance)
@@ -215,6 +215,9 @@ impl Gcra {
 
     /// The TAT under `next`. Stored permits are converted, and debt keeps its due time.
     pub fn convert_arrival_time(&self, arrival_time: u64, now: u64, next: &Self) -> u64 {
+        if self.is_prepaid() != next.is_prepaid() {
+            return next.convert_balance(self.compute_balance(arrival_time, now));
+        }
         let backlog = arrival_time.saturating_sub(self.get_position(now));
         let (empty_at, stored) = match self.burst_tolerance.checked_sub(backlog) {
             Some(stored) => (now, self.convert_stored_amount(stored, next)),
@@ -224,6 +227,26 @@ impl Gcra {
             return LAST_POSITION;
         }
         next.get_position(empty_at) + next.burst_tolerance.saturating_sub(stored)
+    }
+
+    pub(super) fn compute_balance(&self, arrival_time: u64, now: u64) -> Balance {
+        let QuotaStatus { limit, remaining, .. } = self.compute_status(arrival_time, now);
+        Balance {
+            permits: remaining.max(u64::from(!self.is_prepaid())),
+            at: self.get_fit_time(arrival_time, 0).max(now),
+            used_permits: limit - remaining,
+        }
+    }
+
+    /// The TAT that leaves this balance, or the whole burst if that is less.
+    pub(super) fn convert_balance(&self, balance: Balance) -> u64 {
+        if balance.at > self.scale.end {
+            return LAST_POSITION;
+        }
+        // Where the next caller pays, one permit passes with nothing stored.
+        let capacity = self.burst_tolerance + self.scale.interval - self.prepaid_interval;
+        let backlog = capacity.saturating_sub(self.get_cost(balance.permits));
+        self.get_position(balance.at).saturating_add(backlog).min(LAST_POSITION)
     }
 
     /// The TAT of a key with this debt.

@@ -7,6 +7,7 @@
 // `no_std` and direct-only builds use a part of this interface, and these files have no `cfg`.
 #![allow(dead_code)]
 
+pub mod any;
 pub mod block;
 mod bucket;
 pub mod gcra;
@@ -19,7 +20,7 @@ use core::ops::RangeInclusive;
 use core::time::Duration;
 
 use crate::outcome::{Denied, NEVER, Status, UNTIMED};
-use crate::rate::{Rate, YEAR};
+use crate::rate::YEAR;
 use crate::state::{ObservedState, UpdateError};
 
 /// Every timeline reaches at least this far. Past its end, a limiter stays closed.
@@ -217,6 +218,16 @@ impl Debt {
     }
 }
 
+/// What a state has left, in terms that every algorithm can start from.
+#[derive(Clone, Copy)]
+pub struct Balance {
+    /// The single requests that would pass at `at`. That is now or, in debt, when it is repaid.
+    pub permits: u64,
+    pub at: u64,
+    /// How many more there would be if it were unused.
+    pub used_permits: u64,
+}
+
 /// What a new state starts from.
 #[derive(Clone, Copy)]
 pub enum Origin {
@@ -224,23 +235,13 @@ pub enum Origin {
     Limiter,
     /// A key that has been idle but for this debt, and takes memory as it needs it.
     Key(Debt),
+    /// A limiter or a key that had another algorithm.
+    Conversion { balance: Balance, is_key: bool },
 }
 
-/// An algorithm of any kind, for stores that choose it at run time.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum PolicyParameters {
-    Gcra(gcra::Gcra),
-    SlidingLog(sliding_log::SlidingLog),
-    WarmUp(warm_up::WarmUp),
-}
-
-impl PolicyParameters {
-    pub fn get_rate(&self) -> Rate {
-        match self {
-            Self::Gcra(gcra) => gcra.rate,
-            Self::SlidingLog(log) => log.rate,
-            Self::WarmUp(warm_up) => warm_up.rate,
-        }
+impl Origin {
+    pub const fn is_key(&self) -> bool {
+        matches!(self, Self::Key(_) | Self::Conversion { is_key: true, .. })
     }
 }
 
@@ -327,6 +328,8 @@ pub trait Algorithm: Copy + Send + Sync + 'static {
     /// `paused_until` is the end of a pause that the debt must cover, or 0.
     fn get_debt(&self, state: &Self::State, word: u64, now: u64, paused_until: u64) -> Debt;
 
+    fn get_balance(&self, state: &Self::State, word: u64, now: u64) -> Balance;
+
     /// Builds what the retired `state` amounts to under `next`. Any number of threads may do so.
     fn migrate_state(
         &self,
@@ -336,6 +339,11 @@ pub trait Algorithm: Copy + Send + Sync + 'static {
         next: &Self,
         edit: Edit,
     ) -> (u64, Self::State);
+
+    /// Whether grants under these parameters can be refunded under `next`.
+    fn keeps_grants(&self, _next: &Self) -> bool {
+        true
+    }
 
     /// Records that these parameters were replaced at `now`, with the word at `word`, during the
     /// range of `sequences`.
@@ -356,8 +364,6 @@ pub trait Algorithm: Copy + Send + Sync + 'static {
     fn get_heap_bytes(_: &Self::State) -> usize {
         0
     }
-
-    fn to_parameters(&self) -> PolicyParameters;
 
     /// The algorithm, if its whole state is one word.
     #[inline(always)]

@@ -21,8 +21,8 @@ use alloc::{boxed::Box, vec};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::{
-    Algorithm, Debt, Decision, Edit, HORIZON, Origin, PolicyParameters, QuotaStatus, ReadyTime,
-    Refund, RefundOutcome, Request, Reservation, Times,
+    Algorithm, Balance, Debt, Decision, Edit, HORIZON, Origin, QuotaStatus, ReadyTime, Refund,
+    RefundOutcome, Request, Reservation, Times,
 };
 use crate::outcome::{Denied, NEVER};
 use crate::rate::Rate;
@@ -272,8 +272,12 @@ impl Algorithm for SlidingLog {
     type Ledger = ();
 
     fn create_state(&self, now: u64, origin: Origin) -> (u64, Ring) {
-        let Origin::Key(debt) = origin else {
-            return Ring::new(self.rate, self.rate.count, &[], false);
+        let debt = match origin {
+            Origin::Limiter => return Ring::new(self.rate, self.rate.count, &[], false),
+            Origin::Conversion { balance, is_key } => {
+                return self.convert_balance(balance, now, is_key);
+            }
+            Origin::Key(debt) => debt,
         };
         let permits = if debt.repaid_at > now { debt.permits.min(self.rate.count) } else { 0 };
         let batch = Batch { permits, expires_at: debt.repaid_at };
@@ -407,6 +411,14 @@ impl Algorithm for SlidingLog {
         debt.merge_with(Debt { permits: self.rate.count, repaid_at: paused_until }, now)
     }
 
+    fn get_balance(&self, ring: &Ring, word: u64, now: u64) -> Balance {
+        let QuotaStatus { limit, remaining, reset_at, .. } = self.get_status(ring, word, now);
+        // Expiries are rounded up to a tick.
+        let last_due = reset_at.saturating_sub(self.rate.period + ring.tick - 1);
+        let permits = if last_due > now { 0 } else { remaining };
+        Balance { permits, at: last_due.max(now), used_permits: limit - permits }
+    }
+
     fn migrate_state(
         &self,
         ring: &Ring,
@@ -420,9 +432,5 @@ impl Algorithm for SlidingLog {
 
     fn get_heap_bytes(ring: &Ring) -> usize {
         size_of_val(&*ring.slots)
-    }
-
-    fn to_parameters(&self) -> PolicyParameters {
-        PolicyParameters::SlidingLog(*self)
     }
 }

@@ -13,8 +13,8 @@ use core::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::scale::FixedPoint;
 use super::{
-    Algorithm, Debt, Decision, Edit, HORIZON, Origin, PolicyParameters, QuotaStatus, ReadyTime,
-    Refund, RefundOutcome, Request, Reservation, Times, rescale_amount,
+    Algorithm, Balance, Debt, Decision, Edit, HORIZON, Origin, QuotaStatus, ReadyTime, Refund,
+    RefundOutcome, Request, Reservation, Times, rescale_amount,
 };
 use crate::outcome::NEVER;
 use crate::rate::Rate;
@@ -318,8 +318,14 @@ impl Algorithm for WarmUp {
     }
 
     fn create_state(&self, _: u64, origin: Origin) -> (u64, WarmUpState) {
-        let start = if let Origin::Key(debt) = origin { debt.repaid_at.min(END) } else { 0 };
-        WarmUpState::new(start, 0, 0)
+        let start = match origin {
+            Origin::Limiter => 0,
+            Origin::Key(debt) => debt.repaid_at,
+            Origin::Conversion { balance, .. } => balance
+                .at
+                .saturating_add(self.interval.multiply_by(u64::from(balance.permits == 0))),
+        };
+        WarmUpState::new(start.min(END), 0, 0)
     }
 
     #[inline(always)]
@@ -424,6 +430,11 @@ impl Algorithm for WarmUp {
         }
     }
 
+    fn get_balance(&self, state: &WarmUpState, word: u64, now: u64) -> Balance {
+        let free_at = self.get_free_time(state.load_period(word));
+        Balance { permits: 1, at: free_at.max(now), used_permits: u64::from(free_at > now) }
+    }
+
     /// As in Guava, the next free time and the share of warmth stay.
     fn migrate_state(
         &self,
@@ -447,9 +458,5 @@ impl Algorithm for WarmUp {
             word if word & (REFUSED | SEALED) == 0 => observed.swap_state(word | REFUSED),
             _ => observed.validate_read(),
         }
-    }
-
-    fn to_parameters(&self) -> PolicyParameters {
-        PolicyParameters::WarmUp(*self)
     }
 }

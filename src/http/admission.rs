@@ -10,6 +10,7 @@ use super::compile::{CompiledRule, CompiledRules};
 use super::decision::{MemberCharge, MemberGrants, RuleCharge};
 use super::fields::{FieldSink, Headers, ResponseFields};
 use crate::algorithm::QuotaStatus;
+use crate::limiter::limit::{Limit, settle_grant};
 use crate::outcome::{Denied, Grant, Status};
 use crate::wait::BoxFuture;
 
@@ -160,11 +161,11 @@ impl Admission {
             // Without the plan, which a reload or another request may have replaced since.
             let handle = rule.state.select_local(
                 *member_index,
-                &member.member.parameters,
+                &member.member.policy,
                 true,
                 &charge.key.local,
             );
-            crate::limiter::limit::settle_grant(handle.as_backend(), grant, actual_permits);
+            settle_grant(&handle, grant, actual_permits);
         }
         (!pending.is_empty()).then(|| {
             Box::pin(async move {
@@ -203,9 +204,8 @@ impl<'a> AdmissionBuilder<'a> {
                 rule.record_grant();
                 rule.record_wait(self.delay);
             }
-            let load_status = || {
-                (!rule.state.is_remote()).then(|| member.select_local().as_backend().get_quota())
-            };
+            let load_status =
+                || (!rule.state.is_remote()).then(|| member.select_local().get_quota());
             if needs_status
                 && !rule.source.dry_run
                 && let Some(status) = status.or_else(load_status)

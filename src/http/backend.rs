@@ -6,12 +6,11 @@ use std::sync::{Arc, OnceLock};
 use super::fields::HeaderTemplate;
 use super::telemetry::RuleTelemetry;
 use super::timer::RuleClock;
-use crate::algorithm::{
-    PolicyParameters, QuotaStatus, gcra::Gcra, sliding_log::SlidingLog, warm_up::WarmUp,
-};
+use crate::algorithm::QuotaStatus;
 use crate::keyed::{KeyHandle, KeyHasher, KeyedLimiter};
 use crate::limiter::limit::Limit;
 use crate::outcome::Denied;
+use crate::policy::AnyPolicy;
 #[cfg(feature = "redis")]
 use crate::redis::{
     Server,
@@ -24,7 +23,7 @@ pub(super) const MAX_RATE_COUNT: usize = 4;
 
 /// One rate of a rule, or of a key's own plan.
 pub(super) struct PlanMember {
-    pub parameters: PolicyParameters,
+    pub policy: AnyPolicy,
     pub template: Arc<HeaderTemplate>,
     #[cfg(feature = "redis")]
     pub remote: Option<Arc<RemotePolicy>>,
@@ -43,133 +42,17 @@ pub(super) struct ClientKey {
     pub remote: Option<Box<str>>,
 }
 
-type Keyed<A> = KeyedLimiter<u128, A, RuleClock>;
-type Handle<'a, A> = KeyHandle<'a, u128, u128, A, RuleClock>;
+type Keyed = KeyedLimiter<u128, AnyPolicy, RuleClock>;
+pub(super) type MemberHandle<'a> = KeyHandle<'a, u128, u128, AnyPolicy, RuleClock>;
 
-/// Out of line, so that the path of a bucket under its rule's own policy stays short.
-#[inline(never)]
-fn try_acquire_entry<A: crate::Policy>(
-    limiter: &Keyed<A>,
-    policy: Option<&A>,
-    key: &u128,
-    permits: u64,
-    needs_status: bool,
-) -> Result<Option<QuotaStatus>, Denied> {
-    let handle = limiter.select_key(key);
-    policy
-        .map_or(handle, |policy| handle.with_policy(*policy))
-        .try_acquire_with_status(permits, needs_status)
+/// The limits for one position in a rule's list of rates.
+#[derive(Default)]
+struct MemberLimiters {
+    local: OnceLock<Box<Keyed>>,
+    /// For buckets, and for windows.
+    #[cfg(feature = "redis")]
+    remote: [OnceLock<Arc<RedisBackend>>; 2],
 }
-
-/// Declares the items that have one variant or field for each algorithm.
-macro_rules! declare_algorithms {
-    ($($field:ident: $algorithm:ident),+) => {
-        /// The limits for one position in a rule's list of rates. Plans may differ in algorithm.
-        #[derive(Default)]
-        struct MemberLimiters {
-            $($field: OnceLock<Box<Keyed<$algorithm>>>,)+
-            /// For buckets, and for windows.
-            #[cfg(feature = "redis")]
-            remote: [OnceLock<Arc<RedisBackend>>; 2],
-        }
-
-        pub(super) enum MemberHandle<'a> {
-            $($algorithm(Handle<'a, $algorithm>),)+
-        }
-
-        impl MemberHandle<'_> {
-            #[inline]
-            pub fn as_backend(&self) -> &dyn Limit {
- match self { $(Self::$algorithm(handle) => handle,)+ } }
- pub fn as_limiter(&self) -> &dyn crate::RateLimiter {
-                match self {
-                    $(Self::$algorithm(handle) => handle,)+
-                }
-            }
-        }
-
-        impl RuleState {
-            /// `is_default` is whether `parameters` are the rule's own, which need not be supplied.
-            #[inline(always)]
-            pub fn select_local<'a>(&'a self, index: usize, parameters: &PolicyParameters, is_default: bool, key: &'a u128) -> MemberHandle<'a> {
-                match parameters {
-                    $(PolicyParameters::$algorithm(policy) => {
-                        let handle = self.members[index].$field.get_or_init(|| self.create_limiter(*policy)).select_key(key);
-                        MemberHandle::$algorithm(if is_default { handle } else { handle.with_policy(*policy) })
-                    })+
-                }
-            }
-
-            /// Decides at once under a plan's only member. Returns the status that the grant left, if
-            /// `needs_status` is set.
-            #[inline(always)]
-            pub fn try_acquire_local(&self, parameters: &PolicyParameters, is_default: bool, key: &u128, permits: u64, needs_status: bool) -> Result<Option<QuotaStatus>, Denied> {
-                match parameters {
-                    $(PolicyParameters::$algorithm(policy) => {
-                        let limiter = self.members[0].$field.get_or_init(|| self.create_limiter(*policy));
-                        if is_default && crate::algorithm::Algorithm::as_gcra(policy).is_some() {
-                            limiter.select_key(key).try_acquire_with_status(permits, needs_status)
-                        } else {
-                            try_acquire_entry(limiter, (!is_default).then_some(policy), key, permits, needs_status)
-                        }
-                    })+
-                }
-            }
-
-            /// Applies a rule's settings, which a reload may have changed.
-            pub fn apply_settings(&self, plan: &Plan, max_keys: Option<usize>) {
-                *crate::sync::lock_mutex(&self.max_keys) = max_keys;
-                #[cfg(feature = "redis")]
-                self.replace_remote_defaults(plan);
-                for (member, limiters) in plan.iter().zip(&self.members).filter(|_| !self.is_remote()) {
-                    match member.parameters {
-                        $(PolicyParameters::$algorithm(policy) => limiters.$field.get_or_init(|| self.create_limiter(policy)).set_policy(policy),)+
-                    }
-                }
-                for limiters in &self.members {
-                    $(limiters.$field.get().into_iter().for_each(|limiter| limiter.set_max_keys(max_keys));)+
-                }
-            }
-
-            /// The key's status under each rate that it has not recovered from, whatever its plan.
-            pub fn collect_local_quotas(&self, key: &u128) -> Vec<QuotaStatus> {
-                let mut statuses = Vec::new();
-                for limiters in &self.members {
-                    $(statuses.extend(limiters.$field.get().map(|limiter| limiter.select_key(key).get_quota()));)+
-                }
-                statuses.retain(|status| status.reset_at > status.now);
-                statuses
-            }
-
-            pub fn reset_local_key(&self, key: &u128) {
-                for limiters in &self.members {
-                    $(limiters.$field.get().into_iter().for_each(|limiter| limiter.reset(key));)+
-                }
-            }
-
-            /// Frees the memory of a rule that has been removed.
-            pub fn clear_keys(&self) {
-                for limiters in &self.members {
-                    $(limiters.$field.get().into_iter().for_each(|limiter| limiter.clear_keys());)+
-                }
-            }
-
-            /// The entries in the rule's tables, and their overflow count.
-            #[cfg(feature = "metrics")]
-            pub fn measure_tables(&self) -> (usize, u64) {
-                let mut totals = (0, 0);
-                for limiters in &self.members {
-                    $(if let Some(limiter) = limiters.$field.get() {
-                        totals = (totals.0 + limiter.len(), totals.1 + limiter.overflow_count());
-                    })+
-                }
-                totals
-            }
-        }
-    };
-}
-
-declare_algorithms!(gcra: Gcra, sliding_log: SlidingLog, warm_up: WarmUp);
 
 pub(super) struct RuleState {
     members: [MemberLimiters; MAX_RATE_COUNT],
@@ -197,8 +80,96 @@ impl RuleState {
         }
     }
 
+    /// `is_default` is whether `policy` is the rule's own, which need not be supplied.
+    #[inline(always)]
+    pub fn select_local<'a>(
+        &'a self,
+        index: usize,
+        policy: &AnyPolicy,
+        is_default: bool,
+        key: &'a u128,
+    ) -> MemberHandle<'a> {
+        let handle = self.open_limiter(index, policy).select_key(key);
+        if is_default { handle } else { handle.with_policy(*policy) }
+    }
+
+    /// Decides at once under a plan's only member. Returns the status that the grant left, if
+    /// `needs_status` is set.
+    #[inline(always)]
+    pub fn try_acquire_local(
+        &self,
+        policy: &AnyPolicy,
+        is_default: bool,
+        key: &u128,
+        permits: u64,
+        needs_status: bool,
+    ) -> Result<Option<QuotaStatus>, Denied> {
+        match is_default {
+            true => self
+                .select_local(0, policy, true, key)
+                .try_acquire_with_status(permits, needs_status),
+            false => self.try_acquire_under_plan(policy, key, permits, needs_status),
+        }
+    }
+
+    /// Out of line, so that a rule's own policy needs no handle in memory.
+    #[inline(never)]
+    fn try_acquire_under_plan(
+        &self,
+        policy: &AnyPolicy,
+        key: &u128,
+        permits: u64,
+        needs_status: bool,
+    ) -> Result<Option<QuotaStatus>, Denied> {
+        self.select_local(0, policy, false, key).try_acquire_with_status(permits, needs_status)
+    }
+
+    /// Applies a rule's settings, which a reload may have changed.
+    pub fn apply_settings(&self, plan: &Plan, max_keys: Option<usize>) {
+        *crate::sync::lock_mutex(&self.max_keys) = max_keys;
+        #[cfg(feature = "redis")]
+        self.replace_remote_defaults(plan);
+        for (index, member) in plan.iter().enumerate().filter(|_| !self.is_remote()) {
+            self.open_limiter(index, &member.policy).set_policy(member.policy);
+        }
+        self.iter_limiters().for_each(|limiter| limiter.set_max_keys(max_keys));
+    }
+
+    /// The key's status under each rate that it has not recovered from, whatever its plan.
+    pub fn collect_local_quotas(&self, key: &u128) -> Vec<QuotaStatus> {
+        let statuses = self.iter_limiters().map(|limiter| limiter.select_key(key).get_quota());
+        statuses.filter(|status| status.reset_at > status.now).collect()
+    }
+
+    pub fn reset_local_key(&self, key: &u128) {
+        self.iter_limiters().for_each(|limiter| limiter.reset(key));
+    }
+
+    /// Frees the memory of a rule that has been removed.
+    pub fn clear_keys(&self) {
+        self.iter_limiters().for_each(Keyed::clear_keys);
+    }
+
+    /// The entries in the rule's tables, and their overflow count.
+    #[cfg(feature = "metrics")]
+    pub fn measure_tables(&self) -> (usize, u64) {
+        (
+            self.iter_limiters().map(Keyed::len).sum(),
+            self.iter_limiters().map(Keyed::overflow_count).sum(),
+        )
+    }
+
+    fn iter_limiters(&self) -> impl Iterator<Item = &Keyed> {
+        self.members.iter().filter_map(|member| member.local.get().map(Box::as_ref))
+    }
+
+    #[inline(always)]
+    fn open_limiter(&self, index: usize, policy: &AnyPolicy) -> &Keyed {
+        self.members[index].local.get_or_init(|| self.create_limiter(*policy))
+    }
+
     #[cold]
-    fn create_limiter<A: crate::Policy>(&self, policy: A) -> Box<Keyed<A>> {
+    fn create_limiter(&self, policy: AnyPolicy) -> Box<Keyed> {
         let max_keys = *crate::sync::lock_mutex(&self.max_keys);
         let limiter =
             KeyedLimiter::with_clock(policy, self.clock.clone()).with_optional_max_keys(max_keys);
@@ -251,7 +222,7 @@ impl RuleState {
     #[cfg(feature = "redis")]
     fn open_backend(&self, index: usize, policy: &Arc<RemotePolicy>) -> Option<&Arc<RedisBackend>> {
         let (server, naming) = self.redis.as_ref()?;
-        let is_window = matches!(policy.members[0].parameters, PolicyParameters::SlidingLog(_));
+        let is_window = policy.members[0].policy.is_window();
         Some(self.members[index].remote[usize::from(is_window)].get_or_init(|| {
             let later_naming = KeyNaming {
                 suffix: format!("{}r{index}", naming.suffix),
@@ -296,10 +267,9 @@ impl RuleState {
     #[cfg(feature = "redis")]
     pub fn collect_remote_keys(&self, key: &ClientKey) -> Vec<RemoteKey> {
         let rate = crate::Rate::per_second(1);
-        let bucket = crate::TokenBucket::new(rate);
         let policies = [
-            RemotePolicy::new(*crate::store::generation::SinglePolicy::get_algorithm(&bucket)),
-            RemotePolicy::new(SlidingLog { rate }),
+            RemotePolicy::new(crate::TokenBucket::new(rate)),
+            RemotePolicy::new(crate::SlidingWindow::new(rate)),
         ];
         let backends = (0..MAX_RATE_COUNT).flat_map(|index| {
             policies.iter().flatten().filter_map(move |policy| self.open_backend(index, policy))

@@ -20,11 +20,13 @@ use super::validation::{
     check_rule, choose_name, compute_identity, create_resolver, parse_exempt_path,
     parse_header_name, parse_methods,
 };
+use crate::AnyPolicy;
 use crate::KeyHasher;
-use crate::algorithm::PolicyParameters;
 use crate::algorithm::gcra::BucketKind;
 use crate::error::ConfigError;
+use crate::limiter::limit::{Limit, charge_permits};
 use crate::rate::text::get_excerpt;
+use crate::store::layout::PolicyLayout;
 use crate::sync::lock_mutex;
 
 /// The number that exempt patterns match with. Rules' patterns match with their index.
@@ -74,29 +76,22 @@ pub(super) struct CompiledRule {
 impl CompiledRule {
     /// The plan for `policy`. It fails only on Redis, which cannot hold every policy.
     pub fn create_plan(&self, policy: &PolicyList, headers: Headers) -> Result<Plan, &'static str> {
-        let create_member = |parameters: &PolicyParameters| {
+        let create_member = |member: &AnyPolicy| {
             Ok(PlanMember {
-                parameters: *parameters,
-                template: Arc::new(HeaderTemplate::new(headers, self.name, parameters.get_rate())),
+                policy: *member,
+                template: Arc::new(HeaderTemplate::new(headers, self.name, member.get_rate())),
                 #[cfg(feature = "redis")]
-                remote: match (self.state.is_remote(), *parameters) {
-                    (false, _) => None,
-                    (_, PolicyParameters::Gcra(policy)) => {
-                        Some(crate::redis::backend::RemotePolicy::new(policy)?)
-                    }
-                    (_, PolicyParameters::SlidingLog(policy)) => {
-                        Some(crate::redis::backend::RemotePolicy::new(policy)?)
-                    }
-                    (_, PolicyParameters::WarmUp(policy)) => {
-                        Some(crate::redis::backend::RemotePolicy::new(policy)?)
-                    }
-                },
+                remote: self
+                    .state
+                    .is_remote()
+                    .then(|| crate::redis::backend::RemotePolicy::new(*member))
+                    .transpose()?,
             })
         };
         // State goes with the index. In this order, adding or removing a shorter rate leaves the
         // longest its own.
         let mut policy = policy.clone();
-        policy.sort_by_key(|parameters| std::cmp::Reverse(parameters.get_rate().period));
+        policy.sort_by_key(|member| std::cmp::Reverse(member.get_rate().period));
         policy.iter().map(create_member).collect()
     }
 
@@ -422,14 +417,13 @@ impl CompiledRules {
 /// A key starts as long idle, but Guava's limiter for a whole service starts with nothing stored.
 fn start_bursty_members_empty(rule: &CompiledRule) {
     for (index, member) in rule.plan.iter().enumerate() {
-        if matches!(member.parameters, PolicyParameters::Gcra(gcra) if matches!(gcra.kind, BucketKind::Bursty { .. }))
+        if member
+            .policy
+            .as_gcra()
+            .is_some_and(|gcra| matches!(gcra.kind, BucketKind::Bursty { .. }))
         {
-            let handle = rule.state.select_local(index, &member.parameters, true, &0);
-            crate::limiter::limit::charge_permits(
-                handle.as_backend(),
-                None,
-                handle.as_backend().get_quota().remaining.saturating_sub(1),
-            );
+            let handle = rule.state.select_local(index, &member.policy, true, &0);
+            charge_permits(&handle, None, handle.get_quota().remaining.saturating_sub(1));
         }
     }
 }

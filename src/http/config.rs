@@ -9,11 +9,11 @@ use serde::{Deserialize, Deserializer};
 use super::builder::{Builder, Settings};
 use super::compile::describe_rule;
 use super::fields::Headers;
-use super::rule::{Key, PolicyList, Rule, list_members};
+use super::rule::{Key, PolicyList, Rule};
 use crate::error::ConfigError;
-use crate::policy::{LeakyBucket, SlidingWindow, SmoothBursty, TokenBucket};
+use crate::policy::{AnyPolicy, LeakyBucket, SlidingWindow, SmoothBursty, TokenBucket};
 use crate::rate::Rate;
-use crate::rate::text::{get_excerpt, parse_duration};
+use crate::rate::text::{get_excerpt, normalize_choice, parse_duration};
 
 const RULE_FIELDS: &str = "path, rate, name, key, policy, methods, burst, cost, max_wait, max_keys, dry_run, \
     overrides, match_headers, charge_statuses and settle_cost";
@@ -148,13 +148,6 @@ fn deserialize_rules<'de, D: Deserializer<'de>>(
 }
 
 /// A choice without its letter case and separators.
-fn normalize_choice(text: &str) -> String {
-    text.chars()
-        .filter(|c| !c.is_whitespace() && !"-_".contains(*c))
-        .flat_map(char::to_lowercase)
-        .collect()
-}
-
 fn read_duration(field: &str, text: &str) -> Result<u64, String> {
     parse_duration(text).map_err(|cause| {
         format!("{field} {:?}: {cause}; a time looks like \"500ms\"", get_excerpt(text))
@@ -257,15 +250,15 @@ impl RuleConfig {
                 "burst does not say which of the rates it is for; give each rate a rule of its own",
             )?;
         }
-        let create_member = |text: &String| -> Result<_, RuleError> {
+        let create_member = |text: &String| -> Result<AnyPolicy, RuleError> {
             let rate = text.parse::<Rate>()?;
             Ok(match (normalize_choice(&kind).as_str(), burst) {
-                ("tokenbucket", burst) => list_members(
-                    TokenBucket::new(rate).try_with_burst(burst.unwrap_or(rate.count))?,
-                ),
-                ("slidingwindow", None) => list_members(SlidingWindow::try_new(rate)?),
-                ("leakybucket", None) => list_members(LeakyBucket::new(rate)),
-                ("smoothbursty", None) => list_members(SmoothBursty::new(rate)),
+                ("tokenbucket", burst) => {
+                    TokenBucket::new(rate).try_with_burst(burst.unwrap_or(rate.count))?.into()
+                }
+                ("slidingwindow", None) => SlidingWindow::try_new(rate)?.into(),
+                ("leakybucket", None) => LeakyBucket::new(rate).into(),
+                ("smoothbursty", None) => SmoothBursty::new(rate).into(),
                 ("slidingwindow" | "leakybucket" | "smoothbursty", Some(_)) => {
                     Err(format!("a {kind} has no burst; only a token-bucket has"))?
                 }
@@ -273,7 +266,7 @@ impl RuleConfig {
                     "the policy {:?} is none of token-bucket, sliding-window, leaky-bucket and smooth-bursty",
                     get_excerpt(&kind)
                 ))?,
-            }[0])
+            })
         };
         rates.iter().map(create_member).collect()
     }

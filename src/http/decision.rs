@@ -17,6 +17,7 @@ use super::rule::KeyKind;
 use crate::algorithm::QuotaStatus;
 use crate::limiter::multi::{Charge, reserve_charges, wait_for_charges};
 use crate::outcome::{Denied, Grant};
+use crate::wait::QueueStore;
 
 /// A decision, before its response is made.
 pub(super) enum Outcome {
@@ -70,7 +71,7 @@ impl<'a> MemberCharge<'a> {
     pub fn select_local(&self) -> MemberHandle<'a> {
         self.rule.state.select_local(
             self.index,
-            &self.member.parameters,
+            &self.member.policy,
             self.charge.plan.is_none(),
             &self.charge.key.local,
         )
@@ -78,7 +79,7 @@ impl<'a> MemberCharge<'a> {
 
     #[inline(always)]
     fn has_local_waiters(&self) -> bool {
-        self.rule.source.max_wait > 0 && self.select_local().as_backend().has_waiters()
+        self.rule.source.max_wait > 0 && self.select_local().has_waiters()
     }
 
     #[cfg(feature = "redis")]
@@ -222,9 +223,9 @@ impl CompiledRules {
         let member = MemberCharge { rule, charge: &charge, index: 0, member };
         let (max_wait, needs_status) = (rule.source.max_wait, self.headers != Headers::None);
         if !member.has_local_waiters() {
-            let (key, parameters) = (charge.key.local, &member.member.parameters);
+            let (key, policy) = (charge.key.local, &member.member.policy);
             match rule.state.try_acquire_local(
-                parameters,
+                policy,
                 charge.plan.is_none(),
                 &key,
                 charge.permits,
@@ -315,7 +316,7 @@ impl CompiledRules {
         let handles: Vec<_> = members.iter().map(MemberCharge::select_local).collect();
         let requests: Vec<_> = (members.iter().zip(&handles))
             .map(|(member, handle)| {
-                (handle.as_limiter(), member.charge.permits, member.rule.source.max_wait)
+                (handle as _, member.charge.permits, member.rule.source.max_wait)
             })
             .collect();
         match wait_for_charges(&requests).await {
@@ -362,7 +363,7 @@ fn reserve_local_members(
     members.iter().for_each(|member| handles.push(member.select_local()));
     let mut charges = SmallVec::<[_; 3]>::new();
     for (member, handle) in members.iter().zip(&handles) {
-        charges.push(Charge::new(handle.as_backend(), member.charge.permits));
+        charges.push(Charge::new(handle, member.charge.permits));
     }
     reserve_charges(&mut charges, max_wait)?;
     for charge in &mut charges {

@@ -7,17 +7,16 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::RequestHead;
-use crate::algorithm::PolicyParameters;
 use crate::outcome::to_nanos;
-use crate::policy::Policy;
+use crate::policy::{AnyPolicy, Policy};
 
 pub(super) type Extractor<T> = Arc<dyn Fn(&RequestHead<'_>) -> T + Send + Sync>;
 
 /// The members of a policy.
-pub(super) type PolicyList = SmallVec<[PolicyParameters; 1]>;
+pub(super) type PolicyList = SmallVec<[AnyPolicy; 1]>;
 
 pub(super) fn list_members<P: Policy>(policy: P) -> PolicyList {
-    (0..P::COUNT).map(|index| policy.get_parameters(index)).collect()
+    (0..P::COUNT).map(|index| AnyPolicy(policy.get_member_algorithm(index))).collect()
 }
 
 /// What a rule counts requests by. The default is one count for everybody.
@@ -280,7 +279,7 @@ impl Rule {
 
 impl fmt::Debug for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let rates: Vec<_> = self.policy.iter().map(PolicyParameters::get_rate).collect();
+        let rates: Vec<_> = self.policy.iter().map(AnyPolicy::get_rate).collect();
         f.debug_struct("Rule")
             .field("paths", &self.paths)
             .field("rates", &rates)

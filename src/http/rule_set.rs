@@ -318,7 +318,7 @@ async fn load_member_quota(member: MemberCharge<'_>) -> QuotaStatus {
     if let Some(key) = member.select_remote() {
         return key.load_quota().await;
     }
-    member.select_local().as_backend().get_quota()
+    crate::limiter::limit::Limit::get_quota(&member.select_local())
 }
 
 impl fmt::Debug for RuleSet {

@@ -10,7 +10,8 @@ use super::client_ip::{ClientIpResolver, parse_network};
 use super::compile::intern_name;
 use super::pattern::Pattern;
 use super::rule::{KeyKind, Rule};
-use crate::algorithm::PolicyParameters;
+use crate::AnyPolicy;
+use crate::algorithm::any::AnyAlgorithm;
 use crate::algorithm::gcra::BucketKind;
 use crate::error::ConfigError;
 use crate::rate::text::get_excerpt;
@@ -18,10 +19,10 @@ use crate::rate::text::get_excerpt;
 pub(super) fn check_rule(rule: &Rule) -> Result<(), String> {
     let policies =
         || [&rule.policy].into_iter().chain(rule.overrides.iter().map(|(_, policy)| policy));
-    let get_max_permits = |parameters: &PolicyParameters| match parameters {
-        PolicyParameters::Gcra(gcra) => gcra.get_max_permits(),
-        PolicyParameters::SlidingLog(log) => log.rate.count,
-        PolicyParameters::WarmUp(_) => u64::MAX,
+    let get_max_permits = |policy: &AnyPolicy| match policy.0 {
+        AnyAlgorithm::Gcra(gcra) => gcra.get_max_permits(),
+        AnyAlgorithm::SlidingLog(log) => log.rate.count,
+        AnyAlgorithm::WarmUp(_) => u64::MAX,
     };
     let max_cost = policies().flatten().map(get_max_permits).min().unwrap_or(0);
     let statuses = rule.charge_statuses.as_deref();
@@ -89,17 +90,17 @@ pub(super) fn compute_identity(rule: &Rule, identities: &mut HashSet<String>) ->
     let join_sorted = |items: &mut dyn Iterator<Item = String>| {
         items.collect::<BTreeSet<_>>().into_iter().collect::<Vec<_>>().join("\t")
     };
-    let describe_policy = |parameters: &PolicyParameters| {
-        let kind = match parameters {
-            PolicyParameters::Gcra(gcra) => match gcra.kind {
+    let describe_policy = |policy: &AnyPolicy| {
+        let kind = match policy.0 {
+            AnyAlgorithm::Gcra(gcra) => match gcra.kind {
                 BucketKind::Token { burst } => format!("token {burst}"),
                 BucketKind::Leaky { .. } => "leaky".into(),
                 BucketKind::Bursty { .. } => "bursty".into(),
             },
-            PolicyParameters::SlidingLog(_) => "window".into(),
-            PolicyParameters::WarmUp(_) => "warm-up".into(),
+            AnyAlgorithm::SlidingLog(_) => "window".into(),
+            AnyAlgorithm::WarmUp(_) => "warm-up".into(),
         };
-        format!("{kind} {}/{}", parameters.get_rate().count, parameters.get_rate().period)
+        format!("{kind} {}/{}", policy.get_rate().count, policy.get_rate().period)
     };
     let parts = [
         join_sorted(&mut rule.paths.iter().map(|path| normalize_path(path))),

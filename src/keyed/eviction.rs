@@ -98,7 +98,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
     }
 
     /// Keeps the debts of a key that the table has no room for.
-    pub fn keep_debts(&mut self, hash: u64, debts: &Debts, now: u64) {
+    pub fn record_overflow_debts(&mut self, hash: u64, debts: &Debts, now: u64) {
         if get_repayment_time(debts) <= now {
             self.evicted_until = self.evicted_until.max(get_repayment_time(debts));
             return;
@@ -171,7 +171,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
     }
 
     /// Evicts the keys that had recovered by `time`, and returns how many.
-    fn evict_recovered(&mut self, time: u64, now: u64) -> usize {
+    pub fn evict_recovered(&mut self, time: u64, now: u64) -> usize {
         let Some(table) = self.table.clone() else { return 0 };
         let recovered_position =
             table.default.policy.as_gcra().map_or(0, |gcra| gcra.get_position(time));
@@ -215,7 +215,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
 
     /// Evicts a share of the shard's keys, and returns whether there were any to evict.
     #[cold]
-    fn evict_share(&mut self, new_rank: Option<(u64, u64)>, now: u64) -> bool {
+    fn evict_key_fraction(&mut self, new_rank: Option<(u64, u64)>, now: u64) -> bool {
         let target_count = (self.key_count / EVICTED_SHARE_DIVISOR).max(1);
         let recovered_count = self.evict_recovered(now, now);
         let Some(table) = self.table.clone().filter(|_| recovered_count < target_count) else {
@@ -244,7 +244,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         for (_, index, key) in &candidates[..victim_count] {
             let hash = self.owner.compute_hash(*key);
             let debts = self.remove_slot(&table, *index, *key, false, now);
-            self.keep_debts(hash, &debts, now);
+            self.record_overflow_debts(hash, &debts, now);
         }
         recovered_count + victim_count > 0
     }
@@ -296,7 +296,8 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
                 {
                     return true;
                 }
-            } else if self.evict_share(Some(rank_debts(&self.get_new_debts(state, now), now)), now)
+            } else if self
+                .evict_key_fraction(Some(rank_debts(&self.get_new_debts(state, now), now)), now)
             {
                 if !fits_budget {
                     self.rebuild_table(self.key_count + 1);
@@ -309,10 +310,29 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
 
     /// Counts an entry's present memory, and evicts keys if that exceeds the budget.
     pub fn update_entry_bytes(&mut self, entry: &KeyEntry<P>, now: u64) {
+        if self.count_entry_bytes(entry, now) {
+            self.evict_excess(now);
+        }
+    }
+
+    /// As `update_entry_bytes`, for every entry of `table`.
+    pub fn recount_entries(&mut self, table: &ShardTable<K, P>, now: u64) {
+        for entry in table.slots.iter_keys().filter_map(|(index, ..)| table.get_entry(index)) {
+            self.count_entry_bytes(entry, now);
+        }
+        self.evict_excess(now);
+    }
+
+    /// Returns whether the entry has grown.
+    fn count_entry_bytes(&mut self, entry: &KeyEntry<P>, now: u64) -> bool {
         let (bytes, counted_bytes) = (entry.measure_bytes(now), entry.counted_bytes.load(Relaxed));
         entry.counted_bytes.store(bytes, Relaxed);
         self.set_bytes((self.bytes + bytes).saturating_sub(counted_bytes));
-        while bytes > counted_bytes && !self.fits_budget(1) && self.evict_share(None, now) {
+        bytes > counted_bytes
+    }
+
+    fn evict_excess(&mut self, now: u64) {
+        while !self.fits_budget(1) && self.evict_key_fraction(None, now) {
             self.rebuild_table(self.key_count);
         }
     }

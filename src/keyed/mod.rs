@@ -263,6 +263,9 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
             handles.iter().map(|handle| Suspension::new(handle, usize::MAX)).collect();
         let default = {
             let mut default = lock_mutex(&self.table.default);
+            if default.policy.as_gcra().is_some() != policy.as_gcra().is_some() {
+                self.table.set_budget(Self::compute_budget(&policy, self.max_keys, self.max_bytes));
+            }
             if default.policy != policy {
                 *default = Arc::new(DefaultPolicy { policy, version: default.version + 1 });
             }

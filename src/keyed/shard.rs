@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use super::entry::{Debts, KeyEntry};
 use super::memory::Slots;
 use crate::algorithm::ledger::BucketLedger;
-use crate::algorithm::{Debt, Ledger};
+use crate::algorithm::{Algorithm, Debt, Ledger};
 use crate::policy::Policy;
 use crate::state::AtomicState;
 use crate::store::MAX_MEMBERS;
@@ -220,7 +220,11 @@ impl<K, P: Policy> Shard<K, P> {
         now: u64,
         sequences: RangeInclusive<u64>,
     ) {
-        if let Some((previous, current)) = previous.as_gcra().zip(self.default.policy.as_gcra()) {
+        let buckets = previous.as_gcra().zip(self.default.policy.as_gcra());
+        if !buckets.is_some_and(|(previous, current)| previous.keeps_grants(current)) {
+            self.min_sequence = self.sequence;
+        }
+        if let Some((previous, current)) = buckets {
             self.ledger.record_policy_change(*previous, max_word, now, sequences);
             for (_, expires_at) in self.resets.values_mut() {
                 *expires_at = self.ledger.get_foreign_expiry(current, now).max(*expires_at);
@@ -234,7 +238,7 @@ impl<K, P: Policy> Shard<K, P> {
         (!self.resets.is_empty())
             .then(|| self.resets.get(&compute_key_id()))
             .flatten()
-            .map_or(self.min_sequence, |(sequence, _)| *sequence)
+            .map_or(self.min_sequence, |(sequence, _)| self.min_sequence.max(*sequence))
     }
 
     pub fn remove_expired_records(&mut self, now: u64) {

@@ -307,7 +307,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             if let NewState::Boxed(entry) = &state {
                 self.record_removal(Some(entry), &key, false, &debts, now);
             }
-            self.keep_debts(hash, &debts, now);
+            self.record_overflow_debts(hash, &debts, now);
         }
     }
 
@@ -417,6 +417,11 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             return;
         }
         let previous = Arc::clone(&self.default);
+        let changes_layout =
+            previous.policy.as_gcra().is_some() && default.policy.as_gcra().is_none();
+        if changes_layout {
+            self.promote_inline_keys(time());
+        }
         let first_sequence = self.advance_sequence(0);
         let (started_at, max_word) =
             (time(), self.replace_table(self.key_count, Arc::clone(default), time));
@@ -438,6 +443,18 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             if entry.get_policy_version() != SUPPLIED_POLICY {
                 self.apply_policy(entry, None, time);
             }
+        }
+        if changes_layout {
+            self.recount_entries(&table, now);
+        }
+    }
+
+    /// Gives an entry to each key that has not recovered, before a default that needs them.
+    fn promote_inline_keys(&mut self, now: u64) {
+        self.evict_recovered(now, now);
+        let Some(table) = self.table.clone() else { return };
+        for (index, key, _) in table.slots.iter_keys() {
+            self.promote_slot(&table, index, (self.owner.compute_hash(key), key), now);
         }
     }
 }

@@ -21,7 +21,7 @@ use crate::rate::Rate;
 /// assert_eq!([wait(), wait(), wait(), wait()], [Some(0), Some(100), Some(200), None]);
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct LeakyBucket(Gcra);
+pub struct LeakyBucket(pub(super) Gcra);
 
 impl LeakyBucket {
     /// A bucket whose queue has no bound. [`LeakyBucket`] has an example.
@@ -50,7 +50,7 @@ impl LeakyBucket {
     }
 }
 
-implement_policy!(LeakyBucket: Gcra, |self| &self.0);
+implement_policy!(LeakyBucket: Gcra);
 
 impl ConstPolicy for LeakyBucket {}
 

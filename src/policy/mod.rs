@@ -1,5 +1,6 @@
 //! What is allowed: the public policy types, which validate an algorithm's parameters.
 
+mod any;
 mod leaky_bucket;
 #[cfg(feature = "serde")]
 mod serde;
@@ -8,6 +9,7 @@ mod smooth_bursty;
 mod smooth_warming_up;
 mod token_bucket;
 
+pub use any::AnyPolicy;
 pub use leaky_bucket::LeakyBucket;
 pub use sliding_window::SlidingWindow;
 pub use smooth_bursty::SmoothBursty;
@@ -20,7 +22,7 @@ use crate::store::layout::PolicyLayout;
 use crate::store::member::MemberStore;
 
 /// What a limiter allows: [`TokenBucket`], [`SlidingWindow`], [`LeakyBucket`], [`SmoothBursty`],
-/// [`SmoothWarmingUp`], or a tuple of two to four of them. The trait is sealed.
+/// [`SmoothWarmingUp`], [`AnyPolicy`], or a tuple of two to four of them. The trait is sealed.
 ///
 /// A tuple grants only what all of its members grant, and a refusal reports the longest wait.
 ///
@@ -80,27 +82,22 @@ pub trait AdjustablePolicy: Policy {}
 #[cfg(feature = "std")]
 impl<P: Policy> AdjustablePolicy for P {}
 
-/// Makes a type a policy, given its algorithm.
+/// Makes a policy of a tuple struct that holds an algorithm.
 macro_rules! implement_policy {
-    ($policy:ty: $algorithm:ty, |$this:ident| $get:expr) => {
+    ($policy:ty: $algorithm:ty) => {
         impl $crate::policy::Policy for $policy {}
 
         impl $crate::store::generation::SinglePolicy for $policy {
             type Algorithm = $algorithm;
 
             #[inline(always)]
-            fn get_algorithm(&$this) -> &$algorithm {
-                $get
+            fn get_algorithm(&self) -> &$algorithm {
+                &self.0
             }
         }
     };
 }
 use implement_policy;
-
-// For stores that choose the algorithm at run time.
-implement_policy!(Gcra: Gcra, |self| self);
-implement_policy!(crate::algorithm::sliding_log::SlidingLog: Self, |self| self);
-implement_policy!(crate::algorithm::warm_up::WarmUp: Self, |self| self);
 
 macro_rules! implement_for_tuples {
     ($(($($P:ident),+)),+) => {$(

@@ -4,12 +4,14 @@ use alloc::string::{String, ToString};
 use core::time::Duration;
 
 use serde::de::Error;
+use serde::ser::SerializeStruct;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{LeakyBucket, SlidingWindow, SmoothBursty, SmoothWarmingUp, TokenBucket};
+use super::any::TypedPolicy;
+use super::{AnyPolicy, LeakyBucket, SlidingWindow, SmoothBursty, SmoothWarmingUp, TokenBucket};
 use crate::outcome::to_nanos;
 use crate::rate::Rate;
-use crate::rate::text::{get_excerpt, parse_duration, to_largest_unit};
+use crate::rate::text::{get_excerpt, normalize_choice, parse_duration, to_largest_unit};
 
 fn format_duration(duration: Duration) -> String {
     let (amount, unit) = to_largest_unit(to_nanos(duration));
@@ -30,86 +32,148 @@ fn name_field<T, E: Error>(
     result.map_err(|error| E::custom(format_args!("field `{field}`: {error}")))
 }
 
-/// Implements both traits through a struct with these fields, besides `rate`.
-macro_rules! implement_serde {
-    ($policy:ident { $($field:ident: $type:ty = $value:expr),* }, |$this:ident, $rate:ident| $build:expr) => {
-        const _: () = {
-            $(fn $field<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<$type>, D::Error> {
-                name_field(stringify!($field), Option::deserialize(deserializer))
-            })*
+fn deserialize_rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Rate, D::Error> {
+    name_field("rate", Rate::deserialize(deserializer))
+}
 
-            fn deserialize_rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Rate, D::Error> {
-                name_field("rate", Rate::deserialize(deserializer))
-            }
+/// Declares a type for each optional field, whose errors name it, and a struct of them all.
+macro_rules! declare_fields {
+    ($($field:ident: $type:ty),*) => {
+        #[allow(non_camel_case_types)]
+        mod field {
+            use super::*;
 
-            $(#[allow(non_camel_case_types)]
-            #[derive(Serialize)]
+            $(#[derive(Default, Serialize)]
             #[serde(transparent)]
-            struct $field { value: Option<$type> }
+            pub struct $field(pub Option<$type>);
 
             impl<'de> Deserialize<'de> for $field {
                 fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                    $field(deserializer).map(|value| Self { value })
+                    name_field(stringify!($field), Option::deserialize(deserializer)).map(Self)
                 }
             })*
+        }
 
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct AnySettings {
+            #[serde(deserialize_with = "deserialize_rate")]
+            rate: Rate,
+            $($field: field::$field,)*
+        }
+
+        impl AnySettings {
+            fn new(rate: Rate) -> Self {
+                Self { rate, $($field: Default::default(),)* }
+            }
+
+            fn iter_set_fields(&self) -> impl Iterator<Item = &'static str> {
+                [$(self.$field.0.is_some().then_some(stringify!($field))),*].into_iter().flatten()
+            }
+        }
+
+        impl Serialize for AnySettings {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                // A binary format may tell fields apart by position alone.
+                let skips_unset = serializer.is_human_readable();
+                let field_count = if skips_unset { self.iter_set_fields().count() } else { [$(stringify!($field)),*].len() };
+                let mut table = serializer.serialize_struct("AnySettings", 1 + field_count)?;
+                table.serialize_field("rate", &self.rate)?;
+                $(if self.$field.0.is_some() || !skips_unset {
+                    table.serialize_field(stringify!($field), &self.$field)?;
+                })*
+                table.end()
+            }
+        }
+    };
+}
+
+declare_fields!(policy: String, burst: u64, queue: u64, max_stored: String, warm_up: String, cold_factor: f64);
+
+/// Implements both traits for each policy, through a struct with its fields besides `rate`, and
+/// for `AnyPolicy`, whose `policy` field has the name.
+macro_rules! implement_serde {
+    ($($name:literal => $policy:ident { $($field:ident = $value:expr),* }, |$this:ident, $rate:ident| $build:expr;)*) => {
+        $(const _: () = {
             #[derive(Serialize, Deserialize)]
             #[serde(deny_unknown_fields)]
             struct Settings {
                 #[serde(deserialize_with = "deserialize_rate")]
                 rate: Rate,
-                $($field: $field,)*
+                $($field: field::$field,)*
+            }
+
+            impl $policy {
+                fn from_fields<E: Error>($rate: Rate, $(field::$field($field): field::$field),*) -> Result<Self, E> {
+                    $build
+                }
             }
 
             impl Serialize for $policy {
                 fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                     let $this = self;
-                    Settings { rate: $this.get_rate(), $($field: $field { value: $value },)* }.serialize(serializer)
+                    Settings { rate: $this.get_rate(), $($field: field::$field($value),)* }.serialize(serializer)
                 }
             }
 
             impl<'de> Deserialize<'de> for $policy {
                 fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
                     let settings = Settings::deserialize(deserializer)?;
-                    let $rate = settings.rate;
-                    let ($($field,)*) = ($(settings.$field.value,)*);
-                    $build
+                    Self::from_fields(settings.rate, $(settings.$field),*)
                 }
             }
-        };
+        };)*
+
+        impl Serialize for AnyPolicy {
+            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                let settings = match self.to_typed() {
+                    $(TypedPolicy::$policy($this) => AnySettings {
+                        policy: field::policy(Some($name.into())),
+                        $($field: field::$field($value),)*
+                        ..AnySettings::new($this.get_rate())
+                    },)*
+                };
+                settings.serialize(serializer)
+            }
+        }
+
+        impl<'de> Deserialize<'de> for AnyPolicy {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                let mut settings = AnySettings::deserialize(deserializer)?;
+                let name = settings.policy.0.take().unwrap_or_else(|| "token-bucket".into());
+                $(if normalize_choice(&name) == normalize_choice($name) {
+                    let own_fields: &[&str] = &[$(stringify!($field)),*];
+                    if let Some(field) = settings.iter_set_fields().find(|field| !own_fields.contains(field)) {
+                        return name_field(field, Err(concat!("a ", $name, " has no such setting")));
+                    }
+                    return $policy::from_fields(settings.rate, $(settings.$field),*).map(Self::from);
+                })*
+                let names = [$($name),*].join(", ");
+                name_field("policy", Err(format_args!("{:?} is none of {names}", get_excerpt(&name))))
+            }
+        }
     };
 }
 
-implement_serde!(TokenBucket { burst: u64 = Some(policy.get_burst()) }, |policy, rate| {
-    name_field("burst", TokenBucket::new(rate).try_with_burst(burst.unwrap_or(rate.count)))
-});
-
-implement_serde!(SlidingWindow {}, |policy, rate| name_field("rate", SlidingWindow::try_new(rate)));
-
-implement_serde!(LeakyBucket { queue: u64 = policy.get_queue() }, |policy, rate| {
-    Ok(LeakyBucket::new(rate).with_queue(queue.unwrap_or(u64::MAX)))
-});
-
-implement_serde!(
-    SmoothBursty { max_stored: String = Some(format_duration(policy.get_max_stored())) },
-    |policy, rate| {
-        let max_stored =
-            name_field("max_stored", read_duration(max_stored.as_deref().unwrap_or("1s")))?;
+implement_serde! {
+    "token-bucket" => TokenBucket { burst = Some(policy.get_burst()) }, |policy, rate| {
+        name_field("burst", TokenBucket::new(rate).try_with_burst(burst.unwrap_or(rate.count)))
+    };
+    "sliding-window" => SlidingWindow {}, |policy, rate| name_field("rate", SlidingWindow::try_new(rate));
+    "leaky-bucket" => LeakyBucket { queue = policy.get_queue() }, |policy, rate| {
+        Ok(LeakyBucket::new(rate).with_queue(queue.unwrap_or(u64::MAX)))
+    };
+    "smooth-bursty" => SmoothBursty { max_stored = Some(format_duration(policy.get_max_stored())) }, |policy, rate| {
+        let max_stored = name_field("max_stored", read_duration(max_stored.as_deref().unwrap_or("1s")))?;
         name_field("max_stored", SmoothBursty::new(rate).try_with_max_stored(max_stored))
-    }
-);
-
-implement_serde!(
-    SmoothWarmingUp {
-        warm_up: String = Some(format_duration(policy.get_warm_up())),
-        cold_factor: f64 = Some(policy.get_cold_factor())
-    },
-    |policy, rate| {
-        let warm_up = name_field(
-            "warm_up",
-            read_duration(&warm_up.ok_or_else(|| Error::missing_field("warm_up"))?),
-        )?;
+    };
+    "smooth-warming-up" => SmoothWarmingUp {
+        warm_up = Some(format_duration(policy.get_warm_up())),
+        cold_factor = Some(policy.get_cold_factor())
+    }, |policy, rate| {
+        let warm_up = warm_up.ok_or_else(|| Error::missing_field("warm_up"))?;
+        let warm_up = name_field("warm_up", read_duration(&warm_up))?;
         let policy = name_field("warm_up", SmoothWarmingUp::try_new(rate, warm_up))?;
         name_field("cold_factor", policy.try_with_cold_factor(cold_factor.unwrap_or(3.0)))
-    }
-);
+    };
+}

@@ -26,7 +26,7 @@ use crate::rate::Rate;
 /// assert!(SlidingWindow::try_new(Rate::per_day(5_000_000)).is_err());
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct SlidingWindow(SlidingLog);
+pub struct SlidingWindow(pub(super) SlidingLog);
 
 impl SlidingWindow {
     /// A window of the rate's period that holds its count.
@@ -62,7 +62,7 @@ impl SlidingWindow {
     }
 }
 
-implement_policy!(SlidingWindow: SlidingLog, |self| &self.0);
+implement_policy!(SlidingWindow: SlidingLog);
 
 impl fmt::Debug for SlidingWindow {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -28,7 +28,7 @@ use crate::rate::{Rate, YEAR};
 /// # Ok::<(), atomic_limiter::ConfigError>(())
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct SmoothBursty(Gcra);
+pub struct SmoothBursty(pub(super) Gcra);
 
 impl SmoothBursty {
     /// A limiter that stores up to one second of permits. [`SmoothBursty`] has an example.
@@ -75,7 +75,7 @@ impl SmoothBursty {
     }
 }
 
-implement_policy!(SmoothBursty: Gcra, |self| &self.0);
+implement_policy!(SmoothBursty: Gcra);
 
 impl fmt::Debug for SmoothBursty {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -32,7 +32,7 @@ use crate::rate::{Rate, YEAR};
 /// # Ok::<(), atomic_limiter::ConfigError>(())
 /// ```
 #[derive(Clone, Copy, PartialEq)]
-pub struct SmoothWarmingUp(WarmUp);
+pub struct SmoothWarmingUp(pub(super) WarmUp);
 
 impl SmoothWarmingUp {
     /// A limiter with a cold factor of 3.
@@ -96,7 +96,7 @@ impl SmoothWarmingUp {
     }
 }
 
-implement_policy!(SmoothWarmingUp: WarmUp, |self| &self.0);
+implement_policy!(SmoothWarmingUp: WarmUp);
 
 impl fmt::Debug for SmoothWarmingUp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

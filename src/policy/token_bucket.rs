@@ -21,7 +21,7 @@ use crate::rate::Rate;
 /// assert!(policy.try_with_burst(0).is_err());
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct TokenBucket(Gcra);
+pub struct TokenBucket(pub(super) Gcra);
 
 impl TokenBucket {
     /// A bucket whose burst is the rate's count. [`TokenBucket`] has an example.
@@ -61,7 +61,7 @@ impl TokenBucket {
     }
 }
 
-implement_policy!(TokenBucket: Gcra, |self| &self.0);
+implement_policy!(TokenBucket: Gcra);
 
 impl ConstPolicy for TokenBucket {}
 

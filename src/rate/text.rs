@@ -256,3 +256,12 @@ impl<'a> Scanner<'a> {
         narrow_number(scaled / amount.denominator)
     }
 }
+
+/// A name without its letter case, spaces, hyphens and underscores.
+#[cfg(feature = "serde")]
+pub(crate) fn normalize_choice(text: &str) -> alloc::string::String {
+    text.chars()
+        .filter(|c| !c.is_whitespace() && !"-_".contains(*c))
+        .flat_map(char::to_lowercase)
+        .collect()
+}

@@ -8,18 +8,19 @@ use arc_swap::ArcSwap;
 use smallvec::SmallVec;
 
 use super::cache::{CachedDenial, CachedState, StateCache};
-use super::fallback::{FallbackCell, FallbackPolicy, FallbackSeed};
+use super::fallback::{FallbackCell, FallbackSeed, FallbackStore};
 use super::keys::{KeyBytes, KeyNaming, append_text, create_key_prefix, create_member_key};
 use super::script::{MAX_MICROS, MemberCall, MemberReply, Reply, ScriptPolicy};
 use super::server::{Fallback, Server};
 use crate::KeyHasher;
-use crate::algorithm::{Algorithm, Debt, PolicyParameters, QuotaStatus, ReadyTime};
+use crate::algorithm::{Algorithm, Debt, QuotaStatus, ReadyTime};
 use crate::clock::{Clock, DefaultClock};
 use crate::error::Checked;
 use crate::limiter::limit::Limit;
 use crate::outcome::{Denied, Grant, NEVER, RECEIPT_BITS};
-use crate::policy::Policy;
+use crate::policy::{AnyPolicy, Policy};
 use crate::rate::SECOND;
+use crate::store::layout::PolicyLayout;
 use crate::sync::lock_mutex;
 use crate::wait::keyed::KeyQueues;
 
@@ -27,7 +28,7 @@ use crate::wait::keyed::KeyQueues;
 const MIN_SERVER_TIME: u64 = 1_500_000_000_000_000;
 
 pub struct RemoteMember {
-    pub parameters: PolicyParameters,
+    pub policy: AnyPolicy,
     script: ScriptPolicy,
     /// What `remaining` is when the member is unused, and the largest request.
     limit: u64,
@@ -36,30 +37,29 @@ pub struct RemoteMember {
 
 pub struct RemotePolicy {
     pub members: Vec<RemoteMember>,
-    typed: Box<dyn FallbackPolicy>,
 }
 
 impl RemotePolicy {
     pub fn new<P: Policy>(policy: P) -> Checked<Arc<Self>> {
         let create_member = |index| {
-            let parameters = policy.get_parameters(index);
-            let (limit, max_permits) = match parameters {
-                PolicyParameters::Gcra(gcra) => {
-                    (gcra.compute_status(0, 0).limit, gcra.get_max_permits())
-                }
-                _ => (parameters.get_rate().count, parameters.get_rate().count),
+            let policy = AnyPolicy(policy.get_member_algorithm(index));
+            let (limit, max_permits) = match policy.as_gcra() {
+                Some(gcra) => (gcra.compute_status(0, 0).limit, gcra.get_max_permits()),
+                None => (policy.get_rate().count, policy.get_rate().count),
             };
-            Ok(RemoteMember {
-                parameters,
-                script: ScriptPolicy::new(&parameters)?,
-                limit,
-                max_permits,
-            })
+            Ok(RemoteMember { policy, script: ScriptPolicy::new(&policy)?, limit, max_permits })
         };
-        Ok(Arc::new(Self {
-            members: (0..P::COUNT).map(create_member).collect::<Checked<_>>()?,
-            typed: Box::new(policy),
-        }))
+        Ok(Arc::new(Self { members: (0..P::COUNT).map(create_member).collect::<Checked<_>>()? }))
+    }
+
+    fn list_policies(&self) -> SmallVec<[AnyPolicy; 1]> {
+        self.members.iter().map(|member| member.policy).collect()
+    }
+
+    /// Whether the state that either policy has stored is found by the other.
+    pub fn has_same_keys(&self, other: &Self) -> bool {
+        let mut pairs = self.members.iter().zip(&other.members);
+        pairs.all(|(own, other)| own.policy.is_window() == other.policy.is_window())
     }
 
     fn get_receipt_bits(&self) -> u32 {
@@ -91,15 +91,15 @@ impl RedisBackend {
         policy: Arc<RemotePolicy>,
         max_fallback_keys: Option<usize>,
     ) -> Arc<Self> {
-        let (service_prefix, parameters) =
-            (&server.settings.service_prefix, &policy.members[0].parameters);
+        let (service_prefix, first_policy) =
+            (&server.settings.service_prefix, &policy.members[0].policy);
         Arc::new(Self {
-            key_prefix: create_key_prefix(service_prefix, &naming.name, parameters),
+            key_prefix: create_key_prefix(service_prefix, &naming.name, first_policy),
             legacy_prefix: naming
                 .legacy_name
                 .as_ref()
                 .filter(|_| service_prefix.is_empty())
-                .map(|name| create_key_prefix("", name, parameters)),
+                .map(|name| create_key_prefix("", name, first_policy)),
             suffix: naming.suffix.clone(),
             server,
             default_policy: ArcSwap::new(policy),
@@ -175,7 +175,7 @@ impl RemoteKey {
         let create_key =
             |(index, member): (usize, &RemoteMember)| match (index, backend.suffix.as_str()) {
                 (0, "") => Arc::clone(&base),
-                (_, suffix) => create_member_key(&base, suffix, index, &member.parameters),
+                (_, suffix) => create_member_key(&base, suffix, index, &member.policy),
             };
         KeyCall {
             member_keys: policy.members.iter().enumerate().map(create_key).collect(),
@@ -300,8 +300,8 @@ impl KeyCall {
                 to_local(now, answer.reset_after),
                 if answer.paused_for > 0 { to_local(now, answer.paused_for) } else { 0 },
             );
-            let (permits, next_expiry) = match member.parameters {
-                PolicyParameters::Gcra(gcra) => (
+            let (permits, next_expiry) = match member.policy.as_gcra() {
+                Some(gcra) => (
                     (u128::from(answer.reset_after) * 1_000 * u128::from(gcra.rate.count))
                         .div_ceil(gcra.rate.period.into()) as u64,
                     0,
@@ -381,9 +381,9 @@ impl KeyCall {
                 .map(|state| state.debt)
                 .filter(|debt| debt.repaid_at > now)
                 .unwrap_or_default();
-            let ready_time = match member.parameters {
+            let ready_time = match member.policy.as_gcra() {
                 _ if self.permits > member.max_permits => ReadyTime::new(NEVER),
-                PolicyParameters::Gcra(gcra) => {
+                Some(gcra) => {
                     let word = gcra.get_initial_arrival_time(now, debt);
                     gcra.get_ready_time(&(), word, now, queued_permits, self.permits)
                 }
@@ -396,7 +396,7 @@ impl KeyCall {
                     let first_cycle = state.map_or(0, |state| state.next_expiry).max(now);
                     let later_cycles = cycle_count
                         .saturating_sub(1)
-                        .saturating_mul(member.parameters.get_rate().period);
+                        .saturating_mul(member.policy.get_rate().period);
                     ReadyTime::new(if cycle_count == 0 {
                         now
                     } else {
@@ -421,7 +421,10 @@ impl KeyCall {
             return None;
         }
         let store = fallback.open_store(&server.router, || {
-            self.backend.default_policy.load().typed.create_store(*max_fallback_keys)
+            FallbackStore::new(
+                &self.backend.default_policy.load().list_policies(),
+                *max_fallback_keys,
+            )
         });
         let (seeding, now, mut seed) =
             (lock_mutex(&fallback.seeding), DefaultClock.now_nanos(), None);
@@ -437,12 +440,8 @@ impl KeyCall {
                 }
             });
         }
-        let (_seeding, mut operation, mut result) =
-            (seed.is_some().then_some(seeding), Some(operation), None);
-        self.policy.typed.with_backend(&store, &self.base, seed, &mut |backend| {
-            result = operation.take().map(|operation| operation(backend))
-        });
-        result
+        let _seeding = seed.is_some().then_some(seeding);
+        Some(store.with_key(&self.base, &self.policy.list_policies(), seed, operation))
     }
 
     pub fn has_fallback_store(&self) -> bool {
@@ -453,7 +452,7 @@ impl KeyCall {
     pub fn reset_locally(&self) {
         self.member_keys.iter().for_each(|key| self.backend.cache.remove_state(key));
         if let Some(store) = self.backend.fallback.get_store() {
-            self.policy.typed.reset_key(&store, &self.base);
+            store.reset_key(&self.base);
         }
     }
 }

@@ -1,21 +1,14 @@
 //! The in-process limiter that decides during an outage.
 
-use std::any::Any;
 use std::sync::{Arc, Mutex};
 
 use super::router::{RecoveryListener, Router};
 use crate::algorithm::Debt;
 use crate::keyed::KeyedLimiter;
 use crate::limiter::limit::Limit;
-use crate::policy::Policy;
+use crate::policy::AnyPolicy;
 use crate::store::{MAX_MEMBERS, create_state_id};
 use crate::sync::lock_mutex;
-
-pub struct FallbackStore {
-    pub id: u64,
-    /// A `KeyedLimiter<Vec<u8>, P>`.
-    limiter: Box<dyn Any + Send + Sync>,
-}
 
 /// What a key starts from in the fallback: each member's debt, and the pause. Times are relative.
 pub struct FallbackSeed {
@@ -23,49 +16,57 @@ pub struct FallbackSeed {
     pub paused_for: u64,
 }
 
-/// A policy of any type. All that one backend is given have the same type.
-pub trait FallbackPolicy: Send + Sync {
-    fn create_store(&self, max_keys: Option<usize>) -> FallbackStore;
-
-    fn with_backend(
-        &self,
-        store: &FallbackStore,
-        key: &[u8],
-        seed: Option<FallbackSeed>,
-        operation: &mut dyn FnMut(&dyn Limit),
-    );
-
-    fn reset_key(&self, store: &FallbackStore, key: &[u8]);
+pub struct FallbackStore {
+    pub id: u64,
+    limiter: FallbackLimiter,
 }
 
-fn get_limiter<P: Policy>(store: &FallbackStore) -> &KeyedLimiter<Vec<u8>, P> {
-    store.limiter.downcast_ref().expect("a backend's policies have one type")
-}
-
-impl<P: Policy> FallbackPolicy for P {
-    fn create_store(&self, max_keys: Option<usize>) -> FallbackStore {
-        let limiter = KeyedLimiter::<Vec<u8>, P>::new(*self).with_optional_max_keys(max_keys);
-        FallbackStore { id: create_state_id(), limiter: Box::new(limiter) }
-    }
-
-    fn with_backend(
-        &self,
-        store: &FallbackStore,
-        key: &[u8],
-        seed: Option<FallbackSeed>,
-        operation: &mut dyn FnMut(&dyn Limit),
-    ) {
-        let handle = get_limiter::<P>(store).select_key(key).with_policy(*self);
-        if let Some(FallbackSeed { debts, paused_for }) = seed {
-            handle.replace_state(debts, paused_for);
+/// Declares a limiter for each count of members, which is the same for all of a backend's policies.
+macro_rules! declare_limiters {
+    ($($variant:ident: [$($member:ident),+] => $type:ty),+) => {
+        #[allow(unused_parens)]
+        enum FallbackLimiter {
+            $($variant(KeyedLimiter<Vec<u8>, $type>),)+
         }
-        operation(&handle);
-    }
 
-    fn reset_key(&self, store: &FallbackStore, key: &[u8]) {
-        get_limiter::<P>(store).reset(key);
-    }
+        #[allow(unused_parens)]
+        impl FallbackStore {
+            pub fn new(policies: &[AnyPolicy], max_keys: Option<usize>) -> Self {
+                let limiter = match *policies {
+                    $([$($member),+] => FallbackLimiter::$variant(KeyedLimiter::new(($($member),+)).with_optional_max_keys(max_keys)),)+
+                    _ => unreachable!("a policy has one to four members"),
+                };
+                Self { id: create_state_id(), limiter }
+            }
+
+            pub fn with_key<T>(&self, key: &[u8], policies: &[AnyPolicy], seed: Option<FallbackSeed>, operation: impl FnOnce(&dyn Limit) -> T) -> T {
+                match (&self.limiter, policies) {
+                    $((FallbackLimiter::$variant(limiter), &[$($member),+]) => {
+                        let handle = limiter.select_key(key).with_policy(($($member),+));
+                        if let Some(FallbackSeed { debts, paused_for }) = seed {
+                            handle.replace_state(debts, paused_for);
+                        }
+                        operation(&handle)
+                    })+
+                    _ => unreachable!("a backend's policies have one count of members"),
+                }
+            }
+
+            pub fn reset_key(&self, key: &[u8]) {
+                match &self.limiter {
+                    $(FallbackLimiter::$variant(limiter) => limiter.reset(key),)+
+                }
+            }
+        }
+    };
 }
+
+declare_limiters!(
+    One: [first] => AnyPolicy,
+    Two: [first, second] => (AnyPolicy, AnyPolicy),
+    Three: [first, second, third] => (AnyPolicy, AnyPolicy, AnyPolicy),
+    Four: [first, second, third, fourth] => (AnyPolicy, AnyPolicy, AnyPolicy, AnyPolicy)
+);
 
 /// Made by the first decision of an outage, and dropped at its end.
 #[derive(Default)]

@@ -33,10 +33,18 @@ pub struct RedisKeyHandle<P> {
     pub(super) policy_type: PhantomData<P>,
 }
 
+/// `current` is the policy that it would replace.
 pub(super) fn convert_policy<P: RedisPolicy>(
     policy: P,
+    current: Option<&RemotePolicy>,
 ) -> Result<std::sync::Arc<RemotePolicy>, ConfigError> {
-    RemotePolicy::new(policy).map_err(|cause| ConfigError::new(format_args!("{policy:?}"), cause))
+    let converted = RemotePolicy::new(policy).and_then(|converted| {
+        match current.is_none_or(|current| current.has_same_keys(&converted)) {
+            true => Ok(converted),
+            false => Err("on Redis, a limiter cannot change between a bucket and a window"),
+        }
+    });
+    converted.map_err(|cause| ConfigError::new(format_args!("{policy:?}"), cause))
 }
 
 impl<P: RedisPolicy> RedisKeyHandle<P> {
@@ -54,9 +62,10 @@ impl<P: RedisPolicy> RedisKeyHandle<P> {
     /// As [`with_policy`](Self::with_policy).
     ///
     /// # Errors
-    /// As [`RedisLimiter::try_new`](super::RedisLimiter::try_new).
+    /// As [`RedisLimiter::try_set_policy`](super::RedisLimiter::try_set_policy).
     pub fn try_with_policy(mut self, policy: P) -> Result<Self, ConfigError> {
-        self.key.supplied_policy = Some(convert_policy(policy)?);
+        self.key.supplied_policy =
+            Some(convert_policy(policy, Some(&self.key.backend.default_policy.load()))?);
         Ok(self)
     }
 

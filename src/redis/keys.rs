@@ -6,7 +6,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
-use crate::algorithm::PolicyParameters;
+use crate::AnyPolicy;
 
 /// Colons would blur name and key, and braces would choose a cluster slot.
 const ESCAPED: &AsciiSet =
@@ -30,11 +30,7 @@ pub struct KeyNaming {
 }
 
 /// `PREFIX:atomic-limiter:NAME:KIND:`. The kind keeps a bucket and a window apart.
-pub fn create_key_prefix(
-    service_prefix: &str,
-    name: &str,
-    parameters: &PolicyParameters,
-) -> KeyBytes {
+pub fn create_key_prefix(service_prefix: &str, name: &str, policy: &AnyPolicy) -> KeyBytes {
     let mut prefix = KeyBytes::new();
     if !service_prefix.is_empty() {
         append_text(&mut prefix, service_prefix.as_bytes());
@@ -42,12 +38,12 @@ pub fn create_key_prefix(
     }
     prefix.extend_from_slice(b"atomic-limiter:");
     append_text(&mut prefix, name.as_bytes());
-    prefix.extend([b':', get_kind_letter(parameters), b':']);
+    prefix.extend([b':', get_kind_letter(policy), b':']);
     prefix
 }
 
-fn get_kind_letter(parameters: &PolicyParameters) -> u8 {
-    if matches!(parameters, PolicyParameters::SlidingLog(_)) { b'w' } else { b'b' }
+fn get_kind_letter(policy: &AnyPolicy) -> u8 {
+    if policy.is_window() { b'w' } else { b'b' }
 }
 
 #[inline]
@@ -60,24 +56,13 @@ pub fn append_text(key: &mut KeyBytes, text: &[u8]) {
 }
 
 /// The key of a policy's member. The hash tag keeps it in the slot of `base`.
-pub fn create_member_key(
-    base: &[u8],
-    suffix: &str,
-    index: usize,
-    parameters: &PolicyParameters,
-) -> Arc<[u8]> {
+pub fn create_member_key(base: &[u8], suffix: &str, index: usize, policy: &AnyPolicy) -> Arc<[u8]> {
     match (suffix, index) {
         ("", 0) => base.into(),
         (_, 0) => [b"{", base, b"}:", suffix.as_bytes()].concat().into(),
-        _ => [
-            b"{",
-            base,
-            b"}:",
-            suffix.as_bytes(),
-            &[b'0' + index as u8, get_kind_letter(parameters)],
-        ]
-        .concat()
-        .into(),
+        _ => [b"{", base, b"}:", suffix.as_bytes(), &[b'0' + index as u8, get_kind_letter(policy)]]
+            .concat()
+            .into(),
     }
 }
 

@@ -10,12 +10,12 @@ use super::keys::KeyNaming;
 use super::operations::replace_default_policy;
 use crate::error::ConfigError;
 use crate::outcome::{Denied, Grant, to_nanos};
-use crate::policy::{LeakyBucket, Policy, SlidingWindow, SmoothBursty, TokenBucket};
+use crate::policy::{AnyPolicy, LeakyBucket, Policy, SlidingWindow, SmoothBursty, TokenBucket};
 use crate::store::generation::SinglePolicy;
 use crate::sync::lock_mutex;
 
 /// A policy that Redis can hold: [`TokenBucket`], [`LeakyBucket`], [`SlidingWindow`],
-/// [`SmoothBursty`], or a tuple of them.
+/// [`SmoothBursty`], an [`AnyPolicy`] that is one of these, or a tuple of them.
 ///
 /// ```
 /// use atomic_limiter::redis::{RedisLimiter, RedisPolicy};
@@ -26,6 +26,7 @@ use crate::sync::lock_mutex;
 /// ```
 pub trait RedisPolicy: Policy {}
 
+impl RedisPolicy for AnyPolicy {}
 impl RedisPolicy for TokenBucket {}
 impl RedisPolicy for LeakyBucket {}
 impl RedisPolicy for SlidingWindow {}
@@ -76,21 +77,27 @@ impl<P: RedisPolicy> RedisLimiter<P> {
     /// A limiter on a [`Server`], or on one of the `redis` crate's async connections.
     ///
     /// # Errors
-    /// If the burst takes over 50 years to refill, or the count is too large for Lua's numbers,
-    /// which no count up to 10<sup>12</sup> is.
+    /// If the policy warms up, its burst takes over 50 years to refill, or its count is too large
+    /// for Lua's numbers, which no count up to 10<sup>12</sup> is.
     pub fn try_new(
         connection: impl Into<Server>,
         name: &str,
         policy: P,
     ) -> Result<Self, ConfigError> {
         let naming = KeyNaming { name: name.into(), suffix: String::new(), legacy_name: None };
-        let backend = RedisBackend::new(connection.into(), &naming, convert_policy(policy)?, None);
+        let backend =
+            RedisBackend::new(connection.into(), &naming, convert_policy(policy, None)?, None);
         Ok(Self { backend, policy: Arc::new(Mutex::new(policy)) })
     }
 
     /// One key as a limit of its own. [`RedisKeyHandle`] has an example.
     pub fn select_key(&self, key: &(impl AsRef<[u8]> + ?Sized)) -> RedisKeyHandle<P> {
         self.select_base_key(&self.backend.create_base_key(key.as_ref()))
+    }
+
+    /// As [`select_key`](Self::select_key), whose handle borrows nothing either.
+    pub fn select_owned_key(&self, key: impl AsRef<[u8]>) -> RedisKeyHandle<P> {
+        self.select_key(&key)
     }
 
     fn select_base_key(&self, base: &[u8]) -> RedisKeyHandle<P> {
@@ -120,9 +127,10 @@ impl<P: RedisPolicy> RedisLimiter<P> {
     /// As [`set_policy`](Self::set_policy).
     ///
     /// # Errors
-    /// As [`try_new`](Self::try_new).
+    /// As [`try_new`](Self::try_new), or if an [`AnyPolicy`] changes between a bucket and a window.
     pub fn try_set_policy(&self, policy: P) -> Result<(), ConfigError> {
-        let (converted, mut current) = (convert_policy(policy)?, lock_mutex(&self.policy));
+        let converted = convert_policy(policy, Some(&self.backend.default_policy.load()))?;
+        let mut current = lock_mutex(&self.policy);
         *current = policy;
         replace_default_policy(&self.backend, converted);
         Ok(())

@@ -14,11 +14,12 @@ use super::keys::compute_slot;
 use super::router::DRIVER;
 use super::script::{Call, MAX_MICROS, Operation};
 use super::server::Fallback;
-use crate::algorithm::{PolicyParameters, QuotaStatus, ReadyTime, Request};
+use crate::algorithm::{QuotaStatus, ReadyTime, Request};
 use crate::clock::{Clock, DEFAULT_SLACK, DefaultClock, Timer};
 use crate::limiter::limit::{charge_permits, pause_grants, settle_grant};
 use crate::outcome::{Denied, Grant, to_nanos};
 use crate::rate::SECOND;
+use crate::store::layout::PolicyLayout;
 use crate::wait::queue::Suspension;
 use crate::wait::{
     BoxFuture, QueueRef, QueueStore, StartedReservation, SuppliedPolicy, TimedGrant, TimedStore,
@@ -186,7 +187,7 @@ fn get_stateless_status(call: &KeyCall, now: u64) -> QuotaStatus {
     let remaining = if call.backend.server.fallback == Fallback::GrantAll { u64::MAX } else { 0 };
     QuotaStatus {
         now,
-        limit: call.policy.members[0].parameters.get_rate().count,
+        limit: call.policy.members[0].policy.get_rate().count,
         remaining,
         reset_at: now,
     }
@@ -299,7 +300,11 @@ impl RemoteKey {
     ) -> impl Future<Output = ()> + Send + use<> {
         let call = self.start_call(0);
         // Recalling the first waiter from a pacer would forfeit its turn to other processes.
-        let has_burst = call.policy.members.iter().all(|member| !matches!(member.parameters, PolicyParameters::Gcra(gcra) if !gcra.is_prepaid()));
+        let has_burst = call
+            .policy
+            .members
+            .iter()
+            .all(|member| member.policy.as_gcra().is_none_or(|gcra| gcra.is_prepaid()));
         let _suspension = (has_burst && actual_permits < grant.get_permits() && self.has_waiters())
             .then(|| Suspension::new(self, 0));
         settle_charge(call, grant, actual_permits)

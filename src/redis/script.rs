@@ -4,7 +4,8 @@ use std::sync::{Arc, LazyLock};
 
 use smallvec::SmallVec;
 
-use crate::algorithm::PolicyParameters;
+use crate::AnyPolicy;
+use crate::algorithm::any::AnyAlgorithm;
 use crate::algorithm::gcra::BucketKind;
 use crate::error::Checked;
 use crate::rate::{YEAR, compute_gcd};
@@ -32,16 +33,16 @@ pub struct ScriptPolicy {
 }
 
 impl ScriptPolicy {
-    pub fn new(parameters: &PolicyParameters) -> Checked<Self> {
+    pub fn new(policy: &AnyPolicy) -> Checked<Self> {
         let (count, period) =
-            (u128::from(parameters.get_rate().count), u128::from(parameters.get_rate().period));
-        let kind = match parameters {
-            PolicyParameters::WarmUp(_) => return Err("Redis cannot hold a warming-up policy"),
-            PolicyParameters::SlidingLog(_) => {
+            (u128::from(policy.get_rate().count), u128::from(policy.get_rate().period));
+        let kind = match policy.0 {
+            AnyAlgorithm::WarmUp(_) => return Err("Redis cannot hold a warming-up policy"),
+            AnyAlgorithm::SlidingLog(_) => {
                 let units = [count as f64, period.div_ceil(1_000) as f64];
                 return Ok(Self { kind: 4, units, tolerance: 0.0, queue_capacity: 0.0 });
             }
-            PolicyParameters::Gcra(gcra) => gcra.kind,
+            AnyAlgorithm::Gcra(gcra) => gcra.kind,
         };
         let (kind, tolerance, queue_capacity) = match kind {
             BucketKind::Token { burst } => (1, u128::from(burst) * period, u64::MAX),

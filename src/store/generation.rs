@@ -1,5 +1,6 @@
 //! One policy with its state, and the compare-and-swap loop that decides a request on it.
 
+use crate::algorithm::any::AnyAlgorithm;
 use crate::algorithm::block::Block;
 use crate::algorithm::gcra::Gcra;
 use crate::algorithm::{Algorithm, Decision, Request, Reservation, Times};
@@ -37,7 +38,7 @@ impl<T> Attempt<T> {
 
 /// A policy that is one algorithm. States hold it whole, since a `const fn` could not unwrap it.
 pub trait SinglePolicy: Copy + PartialEq + Send + Sync + 'static {
-    type Algorithm: Algorithm;
+    type Algorithm: Algorithm + Into<AnyAlgorithm>;
 
     fn get_algorithm(&self) -> &Self::Algorithm;
 }

@@ -3,8 +3,9 @@
 use super::generation::{Attempt, AttemptMode, SinglePolicy};
 use super::member::{Context, Member, MemberStore};
 use super::{MAX_MEMBERS, ReadTime};
+use crate::algorithm::any::AnyAlgorithm;
 use crate::algorithm::gcra::Gcra;
-use crate::algorithm::{Algorithm, Origin, PolicyParameters};
+use crate::algorithm::{Algorithm, Origin};
 use crate::state::Retired;
 
 /// What a store needs of a policy's type. It keeps [`Policy`](crate::Policy) closed.
@@ -14,7 +15,7 @@ pub trait PolicyLayout: Copy {
     /// At most [`MAX_MEMBERS`]. Every `index` below is less.
     const COUNT: usize;
 
-    fn get_parameters(&self, index: usize) -> PolicyParameters;
+    fn get_member_algorithm(&self, index: usize) -> AnyAlgorithm;
 
     /// The algorithm, if the policy's whole state is one word.
     #[inline(always)]
@@ -54,8 +55,8 @@ macro_rules! implement_layout {
 
             $($extra)?
 
-            fn get_parameters(&self, index: usize) -> PolicyParameters {
-                [$(self$(.$select)?.get_algorithm().to_parameters()),+][index]
+            fn get_member_algorithm(&self, index: usize) -> AnyAlgorithm {
+                [$((*self$(.$select)?.get_algorithm()).into()),+][index]
             }
 
             #[inline]

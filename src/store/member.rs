@@ -229,6 +229,9 @@ impl<P: SinglePolicy> MemberStore<P> {
             let (word, changed_at) =
                 self.generations.migrate_state(Some(policy), Edit::None, context.time)?;
             let sequences = first_sequence..=context.advance_sequence();
+            if !previous.get_algorithm().keeps_grants(policy.get_algorithm()) {
+                settlements.min_sequence = sequences.end() + 1;
+            }
             previous.get_algorithm().record_change(
                 &mut settlements.ledger,
                 word,

@@ -3,6 +3,7 @@
 
 #[cfg(all(feature = "futures", feature = "tokio", feature = "tower"))]
 mod adapters;
+mod any_policy;
 mod guarantees;
 mod guava;
 #[cfg(feature = "axum")]

@@ -1,11 +1,15 @@
-//! Builds a retired pool's successor: under another rate, with more slots, or without a grant.
+//! Builds a retired pool's successor: under another rate, with more slots, without a grant,
+//! or from another algorithm's balance.
 
 use alloc::vec::Vec;
 use core::ops::RangeInclusive;
 
 use super::{Batch, MAX_COUNT, Ring, SlidingLog, Snapshot};
-use crate::algorithm::Edit;
+use crate::algorithm::{Balance, Edit, rescale_amount};
 use crate::outcome::NEVER;
+
+/// The permits that a larger window lacks after a conversion expire in this many batches.
+const CONVERSION_BATCH_COUNT: u64 = 64;
 
 impl Snapshot<'_> {
     /// The batches that expire after `time`, oldest first.
@@ -42,6 +46,29 @@ fn insert_batch(batches: &mut Vec<Batch>, batch: Batch) {
 }
 
 impl SlidingLog {
+    /// The used permits count as granted last. Any others that the balance lacks expire at the
+    /// window's rate, as a bucket would earn them.
+    pub(super) fn convert_balance(&self, balance: Balance, now: u64, is_key: bool) -> (u64, Ring) {
+        let (count, period) = (self.rate.count, self.rate.period);
+        let kept_permits = balance.permits.min(count);
+        let used_permits = balance.used_permits.min(count - kept_permits);
+        let unearned_permits = count - kept_permits - used_permits;
+        let create_batch =
+            |permits, delay| Batch { permits, expires_at: balance.at.saturating_add(delay) };
+        let mut batches = Vec::from([create_batch(kept_permits, 0)]);
+        batches.extend((0..CONVERSION_BATCH_COUNT).map(|index| {
+            let [start, end] =
+                [index, index + 1].map(|index| unearned_permits * index / CONVERSION_BATCH_COUNT);
+            create_batch(end - start, rescale_amount(end, count, period).max(1))
+        }));
+        batches.push(create_batch(used_permits, period));
+        batches.retain(|batch| batch.permits > 0 && batch.expires_at > now);
+        let live_permits = batches.iter().map(|batch| batch.permits).sum();
+        let capacity = if is_key { self.get_key_capacity(live_permits) } else { count };
+        let (word, ring) = Ring::new(self.rate, capacity, &batches, is_key);
+        (word, Ring { min_due: now, ..ring })
+    }
+
     pub(super) fn migrate_ring(
         &self,
         ring: &Ring,

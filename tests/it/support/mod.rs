@@ -28,6 +28,11 @@ macro_rules! for_each_policy {
         $check(LeakyBucket::new($rate));
         $check(SmoothBursty::new($rate));
         $check(SmoothWarmingUp::new($rate, std::time::Duration::from_secs(2)));
+        $check(AnyPolicy::from(TokenBucket::new($rate)));
+        $check((
+            AnyPolicy::from(SlidingWindow::new($rate)),
+            AnyPolicy::from(TokenBucket::new($rate)),
+        ));
         $check((TokenBucket::new($rate), SlidingWindow::new($rate), LeakyBucket::new($rate)));
     }};
 }
