@@ -23,7 +23,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `std` (default) | the system's clocks, waiting, `set_policy`, `ShardedLimiter` and `try_acquire_all`; without it the crate is `no_std` |
+//! | `std` (default) | the system's clocks, waiting, `set_policy`, `reset`, `AnyLimiter`, `ShardedLimiter` and `try_acquire_all`; without it the crate is `no_std` |
 //! | `tokio` | the timer for `acquire().await`, `TokioClock`, and async `adapter::ThrottledIo` |
 //! | `keyed` | `KeyedLimiter`: a limit per key, in bounded memory |
 //! | `serde` | reading and writing rates and policies |
@@ -78,7 +78,7 @@ pub use clock::TokioClock;
 pub use clock::{Clock, DefaultClock, ManualClock};
 pub use error::ConfigError;
 #[cfg(feature = "keyed")]
-pub use keyed::{KeyHandle, KeyHasher, KeyedLimiter};
+pub use keyed::{KeyHandle, KeyHasher, KeyedLimiter, OwnedKeyHandle};
 pub use limiter::{Lease, Limiter};
 pub use outcome::{Denied, Grant, Status};
 pub use policy::{
@@ -90,8 +90,9 @@ pub use rate::Rate;
 pub use {
     clock::{StdClock, Timer},
     limiter::ShardedLimiter,
+    limiter::any::AnyLimiter,
     limiter::erased::{RateLimiter, SyncRateLimiter},
-    limiter::multi::{acquire_all, try_acquire_all},
+    limiter::multi::{acquire_all, acquire_all_iter, try_acquire_all, try_acquire_all_iter},
     policy::AdjustablePolicy,
 };
 

@@ -51,7 +51,7 @@ pub struct Grant {
 const _: () = assert!(size_of::<Result<Grant, Denied>>() <= 32);
 
 impl Grant {
-    /// The result of a request for no permits.
+    /// A placeholder, which belongs to no limiter.
     pub(crate) const EMPTY: Self = Self { stamp: 0, due: 0, delay: 0, amount: HAS_RECEIPT };
 
     #[inline(always)]

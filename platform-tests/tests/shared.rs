@@ -3,6 +3,8 @@
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
 
+#[path = "../../tests/it/any_policy.rs"]
+mod any_policy;
 #[path = "../../tests/it/guarantees.rs"]
 mod guarantees;
 #[path = "../../tests/it/guava.rs"]
@@ -15,6 +17,8 @@ mod keyed_changes;
 mod multi;
 #[path = "../../tests/it/reference/mod.rs"]
 mod reference;
+#[path = "../../tests/it/reset.rs"]
+mod reset;
 #[path = "../../tests/it/settlement.rs"]
 mod settlement;
 #[path = "../../tests/it/sharded.rs"]

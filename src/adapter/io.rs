@@ -180,7 +180,7 @@ mod async_io {
             if state.paid_count == 0 {
                 let chunk_length = get_chunk_length(limit, state.held_bytes.len());
                 let grant =
-                    ready!(state.read_wait.poll_grant(limiter, chunk_length as u64, context));
+                    ready!(state.read_wait.poll_permits(limiter, chunk_length as u64, context));
                 state.paid_count = grant.map_err(to_io_error)?.get_permits() as usize;
             }
             let (front, _) = state.held_bytes.as_slices();
@@ -208,7 +208,7 @@ mod async_io {
                 }
                 None => {
                     let chunk_length = get_chunk_length(limit, buffer.len());
-                    ready!(state.write_wait.poll_grant(limiter, chunk_length as u64, context))
+                    ready!(state.write_wait.poll_permits(limiter, chunk_length as u64, context))
                         .map_err(to_io_error)?
                 }
             };

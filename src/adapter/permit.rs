@@ -1,64 +1,26 @@
-//! A wait for permits that a `poll` method can own.
+//! An adapter's waits, which share its limiter.
 
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use crate::RateLimiter;
-use crate::algorithm::Request;
 use crate::limiter::erased::{get_limit, get_timed_store};
-use crate::limiter::waiting::try_bypass_queue;
+pub use crate::limiter::waiting::PermitWait;
+use crate::limiter::waiting::wait_for_grant;
 use crate::outcome::{Denied, Grant, NEVER};
-use crate::wait::BoxFuture;
-use crate::wait::waiter::{poll_budget, wait_in_queue};
-
-/// Dropping it while it waits costs no permit.
-// The mutex is never locked. It only keeps the adapters `Sync`.
-#[derive(Default)]
-pub struct PermitWait<'a>(Option<std::sync::Mutex<BoxFuture<'a, Result<Grant, Denied>>>>);
 
 impl<'a> PermitWait<'a> {
-    /// `permits` counts only on the call that starts a wait.
     #[inline(always)]
-    pub fn poll_grant<L: RateLimiter + ?Sized + 'a>(
+    pub fn poll_permits<L: RateLimiter + ?Sized + 'a>(
         &mut self,
         limiter: &Arc<L>,
         permits: u64,
         context: &mut Context<'_>,
     ) -> Poll<Result<Grant, Denied>> {
-        if self.0.is_none() {
-            ready!(poll_budget(context));
-            if let Some(grant) = try_bypass_queue(get_limit(limiter), Request::new(permits, 0)) {
-                return Poll::Ready(Ok(grant));
-            }
-        }
-        self.poll_queue(limiter, permits, context)
-    }
-
-    #[inline(never)]
-    fn poll_queue<L: RateLimiter + ?Sized + 'a>(
-        &mut self,
-        limiter: &Arc<L>,
-        permits: u64,
-        context: &mut Context<'_>,
-    ) -> Poll<Result<Grant, Denied>> {
-        let future = self.0.get_or_insert_with(|| {
+        self.poll_grant(get_limit(limiter), permits, context, || {
             let limiter = Arc::clone(limiter);
-            let wait = async move {
-                wait_in_queue(get_timed_store(&limiter), permits, NEVER, false)
-                    .await
-                    .map(|timed| timed.grant)
-            };
-            std::sync::Mutex::new(Box::pin(wait))
-        });
-        let result = ready!(
-            future
-                .get_mut()
-                .unwrap_or_else(std::sync::PoisonError::into_inner)
-                .as_mut()
-                .poll(context)
-        );
-        self.0 = None;
-        Poll::Ready(result)
+            Box::pin(async move { wait_for_grant(get_timed_store(&limiter), permits, NEVER).await })
+        })
     }
 
     /// Waits for one permit. While a leaky bucket's queue is full, it sleeps and tries again.
@@ -69,15 +31,14 @@ impl<'a> PermitWait<'a> {
         limiter: &Arc<L>,
         context: &mut Context<'_>,
     ) -> Poll<()> {
-        while let Err(denied) = ready!(self.poll_grant(limiter, 1, context)) {
+        while let Err(denied) = std::task::ready!(self.poll_permits(limiter, 1, context)) {
+            // A reset can reopen a limiter that is closed for ever.
+            let wait = if denied == Denied::FOREVER { crate::rate::SECOND } else { denied.wait };
             let limiter = Arc::clone(limiter);
             self.0 = Some(std::sync::Mutex::new(Box::pin(async move {
                 let store = get_timed_store(&limiter);
-                if denied == Denied::FOREVER {
-                    std::future::pending::<()>().await;
-                }
-                store.sleep_until(store.read_time().saturating_add(denied.wait)).await;
-                wait_in_queue(store, 1, NEVER, false).await.map(|timed| timed.grant)
+                store.sleep_until(store.read_time().saturating_add(wait)).await;
+                wait_for_grant(store, 1, NEVER).await
             })));
         }
         Poll::Ready(())

@@ -109,7 +109,7 @@ where
         Box::pin(async move {
             if permits > 0 {
                 let mut wait = PermitWait::default();
-                poll_fn(|context| wait.poll_grant(&limiter, permits, context)).await?;
+                poll_fn(|context| wait.poll_permits(&limiter, permits, context)).await?;
             }
             poll_fn(|context| inner.poll_ready(context)).await.map_err(Into::into)?;
             inner.call(request).await.map_err(Into::into)

@@ -122,8 +122,13 @@ pub enum RefundOutcome {
 #[derive(Clone, Copy)]
 pub enum Edit {
     None,
-    RemovePermits { due: u64, permits: u64 },
+    RemovePermits {
+        due: u64,
+        permits: u64,
+    },
     AddCapacity(u64),
+    /// Starts as a new limiter. The store does that, and no algorithm is given it.
+    Reset,
 }
 
 /// When a request could be served.

@@ -392,7 +392,11 @@ mod remote {
                 Some((index, member.select_remote()?.start_call(member.charge.permits)))
             })
             .unzip();
-        let mut grants: MemberGrants = members.iter().map(|_| (Grant::EMPTY, None)).collect();
+        let create_empty_grant = |member: &MemberCharge<'_>| {
+            let key = (member.charge.permits == 0).then(|| member.select_remote()).flatten();
+            (key.map_or(Grant::EMPTY, |key| key.create_empty_grant()), None)
+        };
+        let mut grants: MemberGrants = members.iter().map(create_empty_grant).collect();
         let reservation = (!calls.is_empty())
             .then(|| CancellableReservation::start_reservation(calls, max_wait, None));
         async move {

@@ -218,7 +218,7 @@ where
         has_slot: bool,
     ) -> Result<Grant, Denied> {
         if request.permits == 0 {
-            return Ok(Grant::EMPTY);
+            return self.read_store(|store, time| store.try_reserve(request, None, time));
         }
         let last_time = Cell::new(request.as_of.or(conflict_timestamp).unwrap_or(0));
         let time = self.record_time(&last_time);

@@ -166,7 +166,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             let last_due = get_repayment_time(debts).max(now);
             let expires_at = self.ledger.get_foreign_expiry(gcra, last_due).max(ledger_expiry);
             let key_id = self.owner.compute_key_id(key);
-            self.record_reset(key_id, expires_at);
+            self.stop_refunds(key_id, expires_at);
         }
     }
 

@@ -134,7 +134,10 @@ where
                 return None;
             }
             // Reads run on a copy on the stack, so that they promote nothing.
-            let copy = KeyEntry::new(&table.default.policy, 0, 0, &Debts::default(), 0, 0);
+            let (state_id, sequence) = (self.get_state_id(), table.sequence.load(Relaxed));
+            let copy =
+                KeyEntry::new(&table.default.policy, 0, 0, &Debts::default(), state_id, sequence);
+            copy.store.void_grants(sequence);
             copy.store
                 .iter_members()
                 .for_each(|member| member.restore_word(Some(observed.get_value())));
@@ -235,6 +238,10 @@ where
         let access = match adjustment {
             Adjustment::Refund { .. } => Access::Refund,
             Adjustment::Charge { .. } | Adjustment::Pause { .. } => Access::Raise,
+            Adjustment::Reset => {
+                self.limiter.remove_key(self.hash, self.key);
+                return false;
+            }
         };
         self.with_store(access, |store, time| store.apply_adjustment(adjustment, time))
     }

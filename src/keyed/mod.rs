@@ -6,6 +6,7 @@ mod eviction;
 mod handle;
 mod hasher;
 mod memory;
+mod owned;
 mod shard;
 mod table;
 
@@ -21,6 +22,7 @@ use std::time::Duration;
 use entry::KeyEntry;
 pub use handle::KeyHandle;
 pub use hasher::KeyHasher;
+pub use owned::OwnedKeyHandle;
 use shard::{DefaultPolicy, ShardTable};
 use table::{Budget, KeyTable};
 
@@ -30,7 +32,7 @@ use crate::outcome::{Denied, Grant, Status};
 use crate::policy::Policy;
 use crate::sync::lock_mutex;
 use crate::wait::keyed::KeyQueues;
-use crate::wait::queue::Suspension;
+use crate::wait::queue::{Suspension, run_reset_with_waiters};
 
 const DEFAULT_MAX_BYTES: usize = 256 << 20;
 
@@ -230,6 +232,12 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
         KeyHandle { limiter: self, key, hash: self.table.compute_hash(key), policy: None }
     }
 
+    /// As [`select_key`](Self::select_key), for a handle that borrows nothing.
+    pub fn select_owned_key(self: &Arc<Self>, key: K) -> OwnedKeyHandle<K, P, C, S> {
+        let hash = self.table.compute_hash(&key);
+        OwnedKeyHandle { limiter: Arc::clone(self), key, hash, policy: None }
+    }
+
     /// The default policy. [`KeyedLimiter`] has an example.
     pub fn get_policy(&self) -> P {
         lock_mutex(&self.table.default).policy
@@ -413,13 +421,29 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
         Q: Hash + Eq + ?Sized,
     {
         let hash = self.table.compute_hash(key);
-        let waiting_key = self.queues.find_key(hash, key);
-        let handle = waiting_key.as_ref().map(|key| self.select_key::<K>(key));
-        let _suspension = handle.as_ref().map(|handle| Suspension::new(handle, usize::MAX));
+        match self.queues.find_key(hash, key) {
+            Some(waiting_key) => {
+                run_reset_with_waiters(&self.select_key::<K>(&waiting_key), || {
+                    self.remove_key(hash, key)
+                })
+            }
+            None => self.remove_key(hash, key),
+        }
+    }
+
+    fn remove_key<Q: Hash + Eq + ?Sized>(&self, hash: u64, key: &Q)
+    where
+        K: Borrow<Q>,
+    {
+        let key_id = self.table.compute_key_id(key);
         let mut shard = self.table.lock_shard(self.table.get_shard_index(hash));
+        let record_bytes = shard.get_record_bytes();
         if let Some((table, index)) = shard.find_slot(hash, key) {
             shard.remove_slot(&table, index, key, true, self.timeline.read_time());
         }
+        shard.record_reset(key_id);
+        let bytes = (shard.bytes + shard.get_record_bytes()).saturating_sub(record_bytes);
+        shard.set_bytes(bytes);
     }
 
     /// A limiter with this cap, or with the default budget.

@@ -4,7 +4,7 @@
 //! move follows one rule: write the successor, then retire the old word with a swap that proves
 //! the copy current. A caller who loads a retired word finds the successor without waiting.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
@@ -20,6 +20,9 @@ use crate::sync::{AtomicU64, OnceBox};
 
 /// Past this many remembered resets, the shard stops refunding all its earlier grants instead.
 const MAX_RESET_COUNT: usize = 1_024;
+
+/// A shard ignores the overruns from before this many of its latest resets.
+const RECENT_RESET_COUNT: usize = 32;
 
 /// The policy of keys that have none of their own.
 pub struct DefaultPolicy<P> {
@@ -112,6 +115,8 @@ pub struct Shard<K, P: Policy> {
     /// By key ID, for an inline key that was reset: its lowest valid sequence number, and until when that matters.
     resets: HashMap<u64, (u64, u64)>,
     min_sequence: u64,
+    /// Key IDs, each with the sequence number that its reset left. Oldest first.
+    recent_resets: VecDeque<(u64, u64)>,
     /// The changes of the default policy, which a promoted key's ledger starts from.
     pub ledger: BucketLedger,
 }
@@ -130,6 +135,7 @@ impl<K, P: Policy> Shard<K, P> {
             overflow_expiry: 0,
             resets: HashMap::new(),
             min_sequence: 0,
+            recent_resets: VecDeque::new(),
             ledger: BucketLedger::EMPTY,
         }
     }
@@ -202,8 +208,26 @@ impl<K, P: Policy> Shard<K, P> {
         }
     }
 
+    pub fn record_reset(&mut self, key_id: u64) {
+        self.recent_resets.retain(|(other_id, _)| *other_id != key_id);
+        if self.recent_resets.len() == RECENT_RESET_COUNT {
+            self.recent_resets.pop_front();
+        }
+        let sequence = self.advance_sequence(0);
+        self.recent_resets.push_back((key_id, sequence));
+    }
+
+    /// The sequence number that the key's last reset left, if that is recent.
+    pub fn find_reset_sequence(&self, compute_key_id: impl FnOnce() -> u64) -> Option<u64> {
+        let key_id = (!self.recent_resets.is_empty()).then(compute_key_id)?;
+        self.recent_resets
+            .iter()
+            .find(|(other_id, _)| *other_id == key_id)
+            .map(|(_, sequence)| *sequence)
+    }
+
     /// Stops refunds of this key's earlier grants, which can matter until `expires_at`.
-    pub fn record_reset(&mut self, key_id: u64, expires_at: u64) {
+    pub fn stop_refunds(&mut self, key_id: u64, expires_at: u64) {
         if self.resets.len() >= MAX_RESET_COUNT {
             (self.resets, self.min_sequence) = (HashMap::new(), self.sequence);
         }
@@ -257,6 +281,7 @@ impl<K, P: Policy> Shard<K, P> {
         (size_of::<Self>()
             + size_of_val(&*self.overflow_debts)
             + self.resets.capacity() * 32
+            + self.recent_resets.capacity() * size_of::<(u64, u64)>()
             + self.ledger.get_heap_bytes()) as u64
     }
 }

@@ -250,6 +250,9 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             false => (sequence, None),
         };
         entry.store.iter_members().for_each(|member| member.import_ledger(min_sequence, ledger));
+        if let Some(sequence) = self.find_reset_sequence(|| self.owner.compute_key_id(key)) {
+            entry.store.void_grants(sequence);
+        }
         entry
     }
 

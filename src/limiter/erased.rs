@@ -10,7 +10,7 @@ use crate::wait::TimedStore;
 /// No other crate can name or make one, so none can call or implement a method that takes it.
 pub struct Seal(pub(crate) ());
 
-/// A [`Limiter`] or a `KeyHandle` on any clock, or a reference, `Box` or `Arc` of one. It is what
+/// A [`Limiter`] or a key's handle on any clock, or a reference, `Box` or `Arc` of one. It is what
 /// [`try_acquire_all`](crate::try_acquire_all) and blocking I/O need. The trait is sealed.
 ///
 /// ```
@@ -33,7 +33,8 @@ pub trait SyncRateLimiter {
     fn as_limit(&self, _: Seal) -> &dyn Limit;
 }
 
-/// A [`SyncRateLimiter`] whose clock is a [`Timer`], so that async code can wait for it. It is what
+/// A [`SyncRateLimiter`] whose clock is a [`Timer`], so that async code can wait for it, or an
+/// [`AnyLimiter`](crate::AnyLimiter). It is what
 /// [`acquire_all`](crate::acquire_all) and the [adapters](crate::adapter) need. The trait is sealed.
 ///
 /// ```
@@ -45,7 +46,7 @@ pub trait SyncRateLimiter {
 /// }
 /// ```
 #[diagnostic::on_unimplemented(
-    note = "it must be a `Limiter` or a `KeyHandle` whose clock is a `Timer`; for the default clock, turn on the `tokio` feature"
+    note = "it must be a `Limiter` or a key's handle whose clock is a `Timer`; for the default clock, turn on the `tokio` feature"
 )]
 pub trait RateLimiter: SyncRateLimiter + Send + Sync {
     #[doc(hidden)]
@@ -78,6 +79,7 @@ macro_rules! forward_rate_limiter {
         }
     )*};
 }
+pub(super) use forward_rate_limiter;
 
 forward_rate_limiter! {
     [L: SyncRateLimiter + ?Sized] [L: RateLimiter + ?Sized] &L, |self| **self;

@@ -70,6 +70,11 @@ pub fn pause_grants(limit: &dyn Limit, duration: u64) {
     run_with_suspended_queue(limit, 0, || limit.adjust_limit(Adjustment::Pause { duration }));
 }
 
+#[cfg(feature = "std")]
+pub fn reset_limit(limit: &dyn Limit) {
+    crate::wait::queue::run_reset_with_waiters(limit, || limit.adjust_limit(Adjustment::Reset));
+}
+
 #[cfg(not(feature = "std"))]
 mod without_queue {
     pub trait QueueStore {}

@@ -43,9 +43,24 @@ macro_rules! implement_limiter_methods {
             self.get_quota().to_status()
         }
 
+        /// A status for each member of a tuple, in order, or the one of a single policy.
+        ///
+        /// ```
+        /// use atomic_limiter::{Limiter, Rate, SlidingWindow};
+        ///
+        /// let [hourly, daily] = [Rate::per_hour(10), Rate::per_day(100)].map(SlidingWindow::new);
+        /// let limiter = Limiter::new((hourly, daily));
+        /// limiter.try_acquire_n(3)?;
+        /// assert!(limiter.iter_statuses().map(|status| status.remaining).eq([7, 97]));
+        /// # Ok::<(), atomic_limiter::Denied>(())
+        /// ```
+        pub fn iter_statuses(&self) -> impl Iterator<Item = $crate::Status> {
+            self.read_store(Store::collect_statuses).into_iter().flatten().map(QuotaStatus::to_status)
+        }
+
         /// The policy in force. [`set_policy`](Self::set_policy) has an example.
         pub fn get_policy(&self) -> P {
-            self.read_store($crate::store::Store::get_policy)
+            self.read_store(Store::get_policy)
         }
 
         /// Reserves `n` permits that fall due within `max_wait`. The caller owes
@@ -63,7 +78,7 @@ macro_rules! implement_limiter_methods {
         ///
         /// A higher cost is charged as by [`charge_permits`](Self::charge_permits). A lower one
         /// restores as much as keeps the other grants within the ceiling, and queued waiters get
-        /// it at once. A grant from another limiter or key changes nothing.
+        /// it at once. A grant from another limiter or key, or from before a reset, changes nothing.
         ///
         /// ```
         /// use atomic_limiter::{Limiter, ManualClock, Rate, TokenBucket};
@@ -108,7 +123,7 @@ macro_rules! implement_limiter_methods {
         }
 
         /// Grants nothing for `duration`, to queued waiters either, as after a 429 with
-        /// `Retry-After`. Neither a refund nor a shorter pause ends it early.
+        /// `Retry-After`. Only [`reset`](Self::reset) ends it early.
         ///
         /// ```
         /// use atomic_limiter::{Limiter, ManualClock, Rate, TokenBucket};
@@ -120,6 +135,24 @@ macro_rules! implement_limiter_methods {
         /// ```
         pub fn pause_grants(&self, duration: core::time::Duration) {
             $crate::limiter::limit::pause_grants(self, $crate::outcome::to_nanos(duration));
+        }
+
+        /// Makes the limit as good as new: it forgets every charge, and ends a pause. Queued waiters
+        /// are served from the new state, and settling an earlier grant changes nothing.
+        ///
+        /// ```
+        /// use atomic_limiter::{Limiter, Rate, TokenBucket};
+        ///
+        /// let limiter = Limiter::new(TokenBucket::new(Rate::per_hour(10)));
+        /// limiter.try_acquire_n(10)?;
+        /// limiter.pause_grants(std::time::Duration::MAX);
+        /// limiter.reset();
+        /// assert_eq!(limiter.available(), 10);
+        /// # Ok::<(), atomic_limiter::Denied>(())
+        /// ```
+        #[cfg(feature = "std")]
+        pub fn reset(&self) {
+            $crate::limiter::limit::reset_limit(self);
         }
 
         /// Changes the policy while the limit is in use. No decision waits for the change.
@@ -209,7 +242,7 @@ macro_rules! implement_limiter_methods {
             C: $crate::Timer,
             $($bounds)*
         {
-            $crate::limiter::waiting::Acquire::<Self, _>::new($this, n, u64::MAX)
+            $crate::limiter::waiting::acquire::<Self>($this, n, u64::MAX)
         }
 
         /// As [`acquire`](Self::acquire), within `timeout`.
@@ -228,7 +261,7 @@ macro_rules! implement_limiter_methods {
             C: $crate::Timer,
             $($bounds)*
         {
-            $crate::limiter::waiting::Acquire::<Self, _>::new($this, n, $crate::outcome::to_nanos(timeout))
+            $crate::limiter::waiting::acquire::<Self>($this, n, $crate::outcome::to_nanos(timeout))
         }
     };
 }

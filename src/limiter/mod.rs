@@ -1,5 +1,7 @@
 //! Who asks: the in-process front ends, and what they share with a key's handle.
 
+#[cfg(feature = "std")]
+pub mod any;
 mod direct;
 #[cfg(feature = "std")]
 pub mod erased;

@@ -229,3 +229,60 @@ pub async fn acquire_all<const N: usize>(
     let grants = Box::pin(wait_for_merged(&requests)).await?;
     Ok(grants.try_into().expect("there is a grant for each request"))
 }
+
+/// As [`try_acquire_all`], for a number of limiters that is known only at run time.
+///
+/// ```
+/// use atomic_limiter::{Limiter, Rate, TokenBucket, try_acquire_all_iter};
+///
+/// let limiters: Vec<_> = (1..=3).map(|count| Limiter::new(TokenBucket::new(Rate::per_hour(count)))).collect();
+/// assert!(try_acquire_all_iter(limiters.iter().map(|limiter| (limiter, 2))).is_err());
+/// assert_eq!(try_acquire_all_iter(limiters.iter().map(|limiter| (limiter, 1)))?.len(), 3);
+/// # Ok::<(), atomic_limiter::Denied>(())
+/// ```
+///
+/// # Errors
+/// As [`try_acquire_all`].
+pub fn try_acquire_all_iter<L: SyncRateLimiter>(
+    requests: impl IntoIterator<Item = (L, u64)>,
+) -> Result<Vec<Grant>, Denied> {
+    let requests: Vec<_> = requests.into_iter().collect();
+    let mut charges: Vec<_> = requests
+        .iter()
+        .map(|(limiter, permits)| Charge::new(get_limit(limiter), *permits))
+        .collect();
+    reserve_merged(&mut charges)?;
+    Ok((0..requests.len()).map(|index| split_grant(&charges, index, requests[index].1)).collect())
+}
+
+/// As [`acquire_all`], for a number of limiters that is known only at run time.
+///
+/// ```
+/// use atomic_limiter::{AnyLimiter, Denied, Grant, acquire_all_iter};
+///
+/// async fn wait_for_each(limiters: &[AnyLimiter], cost: u64) -> Result<Vec<Grant>, Denied> {
+///     acquire_all_iter(limiters.iter().map(|limiter| (limiter, cost))).await
+/// }
+/// ```
+///
+/// # Errors
+/// As [`acquire_all`].
+pub fn acquire_all_iter<L: RateLimiter, I: IntoIterator<Item = (L, u64)>>(
+    requests: I,
+) -> impl Future<Output = Result<Vec<Grant>, Denied>> + Send {
+    // Collected first, so that the future is `Send` whatever the iterator is.
+    let requests: Vec<_> = requests.into_iter().collect();
+    async move {
+        poll_fn(poll_budget).await;
+        let requests: Vec<_> = requests
+            .iter()
+            .map(|(limiter, permits)| (limiter as &dyn RateLimiter, *permits))
+            .collect();
+        if can_bypass_queues(&requests)
+            && let Ok(grants) = try_acquire_all_iter(requests.iter().copied())
+        {
+            return Ok(grants);
+        }
+        wait_for_merged(&requests).await
+    }
+}

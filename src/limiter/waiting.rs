@@ -1,8 +1,8 @@
 //! Calls that may wait: one inlined attempt, then the wait queue.
 
 use std::borrow::Borrow;
-use std::marker::PhantomData;
-use std::pin::Pin;
+use std::future::poll_fn;
+use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll, ready};
 
 use super::limit::Limit;
@@ -29,46 +29,58 @@ pub fn acquire_blocking(
     }
 }
 
-/// The future of `acquire` on an `L`, which it holds as an `H`. It allocates only if it waits.
-pub struct Acquire<'a, L, H> {
-    limiter: H,
+/// `acquire` on an `L`, which `handle` is or refers to.
+#[inline(always)]
+pub fn acquire<'a, L: Limit + TimedStore + 'a>(
+    handle: impl Borrow<L> + Copy + Send + 'a,
     permits: u64,
     timeout: u64,
-    queued: Option<BoxFuture<'a, Result<Grant, Denied>>>,
-    limiter_type: PhantomData<fn() -> L>,
+) -> impl Future<Output = Result<Grant, Denied>> + Send {
+    let mut wait = PermitWait::default();
+    poll_fn(
+        #[inline(always)]
+        move |context| {
+            wait.poll_grant(handle.borrow(), permits, context, move || {
+                Box::pin(async move { wait_for_grant(handle.borrow(), permits, timeout).await })
+            })
+        },
+    )
 }
 
-impl<L, H> Unpin for Acquire<'_, L, H> {}
-
-impl<L, H> Acquire<'_, L, H> {
-    #[inline(always)]
-    pub fn new(limiter: H, permits: u64, timeout: u64) -> Self {
-        Self { limiter, permits, timeout, queued: None, limiter_type: PhantomData }
-    }
+pub async fn wait_for_grant(
+    store: &dyn TimedStore,
+    permits: u64,
+    timeout: u64,
+) -> Result<Grant, Denied> {
+    Ok(wait_in_queue(store, permits, timeout, false).await?.grant)
 }
 
-impl<'a, L, H> Future for Acquire<'a, L, H>
-where
-    L: Limit + TimedStore + 'a,
-    H: Borrow<L> + Copy + Send + 'a,
-{
-    type Output = Result<Grant, Denied>;
+/// A wait for permits that a `poll` method can own. It allocates only if it queues, and dropping it
+/// then costs no permit.
+// The mutex is never locked. It only keeps the adapters `Sync`.
+#[derive(Default)]
+pub struct PermitWait<'a>(pub Option<Mutex<BoxFuture<'a, Result<Grant, Denied>>>>);
 
+impl<'a> PermitWait<'a> {
+    /// `permits` counts only on the call that starts a wait.
     #[inline(always)]
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { limiter, permits, timeout, .. } = *self;
-        if self.queued.is_none() {
+    pub fn poll_grant(
+        &mut self,
+        limit: &(impl Limit + ?Sized),
+        permits: u64,
+        context: &mut Context<'_>,
+        start_wait: impl FnOnce() -> BoxFuture<'a, Result<Grant, Denied>>,
+    ) -> Poll<Result<Grant, Denied>> {
+        if self.0.is_none() {
             ready!(poll_budget(context));
-            if let Some(grant) = try_bypass_queue(limiter.borrow(), Request::new(permits, 0)) {
+            if let Some(grant) = try_bypass_queue(limit, Request::new(permits, 0)) {
                 return Poll::Ready(Ok(grant));
             }
         }
-        let queued = self.queued.get_or_insert_with(|| {
-            Box::pin(async move {
-                let limiter: &L = limiter.borrow();
-                wait_in_queue(limiter, permits, timeout, false).await.map(|timed| timed.grant)
-            })
-        });
-        queued.as_mut().poll(context)
+        let future = self.0.get_or_insert_with(|| Mutex::new(start_wait()));
+        let future = future.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let result = ready!(future.as_mut().poll(context));
+        self.0 = None;
+        Poll::Ready(result)
     }
 }

@@ -1,6 +1,7 @@
 //! One named limit on one server, whatever its policy's type.
 
 use std::hash::BuildHasher;
+use std::mem::discriminant;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -56,10 +57,11 @@ impl RemotePolicy {
         self.members.iter().map(|member| member.policy).collect()
     }
 
-    /// Whether the state that either policy has stored is found by the other.
-    pub fn has_same_keys(&self, other: &Self) -> bool {
-        let mut pairs = self.members.iter().zip(&other.members);
-        pairs.all(|(own, other)| own.policy.is_window() == other.policy.is_window())
+    /// Whether the script can convert either policy's stored state to the other.
+    pub fn has_same_kinds(&self, other: &Self) -> bool {
+        let get_kind =
+            |member: &RemoteMember| member.policy.as_gcra().map(|gcra| discriminant(&gcra.kind));
+        self.members.iter().map(get_kind).eq(other.members.iter().map(get_kind))
     }
 
     fn get_receipt_bits(&self) -> u32 {
@@ -198,6 +200,11 @@ impl RemoteKey {
             remaining: member.limit.saturating_sub(permits),
             reset_at: repaid_at,
         })
+    }
+
+    /// The grant of no permits. It has not asked the server for the time, so no reset voids it.
+    pub fn create_empty_grant(&self) -> Grant {
+        Grant::new(self.compute_hash().wrapping_add(MAX_MICROS), MAX_MICROS, 0, 0, 0)
     }
 
     pub fn compute_hash(&self) -> u64 {

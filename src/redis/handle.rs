@@ -39,9 +39,9 @@ pub(super) fn convert_policy<P: RedisPolicy>(
     current: Option<&RemotePolicy>,
 ) -> Result<std::sync::Arc<RemotePolicy>, ConfigError> {
     let converted = RemotePolicy::new(policy).and_then(|converted| {
-        match current.is_none_or(|current| current.has_same_keys(&converted)) {
+        match current.is_none_or(|current| current.has_same_kinds(&converted)) {
             true => Ok(converted),
-            false => Err("on Redis, a limiter cannot change between a bucket and a window"),
+            false => Err("on Redis, a limiter cannot change to another kind of policy"),
         }
     });
     converted.map_err(|cause| ConfigError::new(format_args!("{policy:?}"), cause))
@@ -107,7 +107,7 @@ impl<P: RedisPolicy> RedisKeyHandle<P> {
     /// As [`Limiter::acquire_timeout`](crate::Limiter::acquire_timeout).
     pub async fn acquire_timeout(&self, n: u64, timeout: Duration) -> Result<Grant, Denied> {
         if n == 0 {
-            return Ok(Grant::EMPTY);
+            return Ok(self.key.create_empty_grant());
         }
         // Calls that need no wait go in parallel, and a refusal refreshes the queue's estimates.
         if can_bypass_queue(&self.key, n)
@@ -140,7 +140,7 @@ impl<P: RedisPolicy> RedisKeyHandle<P> {
 
     /// As [`Limiter::charge_permits`](crate::Limiter::charge_permits).
     pub async fn charge_permits(&self, n: u64) {
-        self.settle_grant(Grant::EMPTY, n).await;
+        self.settle_grant(self.key.create_empty_grant(), n).await;
     }
 
     /// As [`Limiter::pause_grants`](crate::Limiter::pause_grants), for every process. A reservation

@@ -127,7 +127,7 @@ impl<P: RedisPolicy> RedisLimiter<P> {
     /// As [`set_policy`](Self::set_policy).
     ///
     /// # Errors
-    /// As [`try_new`](Self::try_new), or if an [`AnyPolicy`] changes between a bucket and a window.
+    /// As [`try_new`](Self::try_new), or if an [`AnyPolicy`] changes its kind.
     pub fn try_set_policy(&self, policy: P) -> Result<(), ConfigError> {
         let converted = convert_policy(policy, Some(&self.backend.default_policy.load()))?;
         let mut current = lock_mutex(&self.policy);

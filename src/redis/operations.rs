@@ -237,15 +237,14 @@ fn settle_charge(
     actual_permits: u64,
 ) -> impl Future<Output = ()> + Send + use<> {
     let granted_permits = grant.get_permits();
-    let (is_remote, is_overrun) =
-        (call.find_grant_time(grant).is_some(), actual_permits > granted_permits);
+    let (granted_at, is_overrun) = (call.find_grant_time(grant), actual_permits > granted_permits);
     call.permits = actual_permits.abs_diff(granted_permits);
-    let remote = match (is_remote || granted_permits == 0, is_overrun) {
+    let remote = match (granted_at, is_overrun) {
         _ if call.permits == 0 => None,
-        (true, true) => Some(run_operation(&call, Operation::Charge, 0, None)),
-        (true, false) => Some(run_operation(&call, Operation::Refund, 0, Some(grant))),
+        (Some(granted_at), true) => Some(run_operation(&call, Operation::Charge, granted_at, None)),
+        (Some(_), false) => Some(run_operation(&call, Operation::Refund, 0, Some(grant))),
         // The fallback's own grant, or another limiter's.
-        (false, _) => call
+        (None, _) => call
             .has_fallback_store()
             .then(|| call.with_fallback(|limit| settle_grant(limit, grant, actual_permits)))
             .and(None),
@@ -263,7 +262,7 @@ fn settle_charge(
 impl RemoteKey {
     pub async fn reserve_permits(&self, permits: u64, max_wait: u64) -> Result<Grant, Denied> {
         if permits == 0 {
-            return Ok(Grant::EMPTY);
+            return Ok(self.create_empty_grant());
         }
         let mut grants = reserve_keys(smallvec![self.start_call(permits)], max_wait, None)
             .await

@@ -73,6 +73,8 @@ pub trait Member: Sync {
 
     fn record_refusal(&self, time: ReadTime<'_>) -> Result<(), Retired>;
 
+    fn reset_state(&self, context: Context<'_>) -> Result<(), Retired>;
+
     /// Charges a bucket's untimed grants now, and returns the time by which no overcharge is left.
     fn close_block(&self, time: ReadTime<'_>) -> Result<u64, Retired>;
 
@@ -357,6 +359,14 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
             generation.policy.get_algorithm().record_refusal(observed)
         })
         .map_err(|_| Retired)
+    }
+
+    fn reset_state(&self, context: Context<'_>) -> Result<(), Retired> {
+        let mut settlements = lock_mutex(&self.settlements);
+        self.generations.migrate_state(None, Edit::Reset, context.time)?;
+        *settlements =
+            Settlements { ledger: Ledger::EMPTY, min_sequence: context.advance_sequence() + 1 };
+        Ok(())
     }
 
     fn close_block(&self, time: ReadTime<'_>) -> Result<u64, Retired> {

@@ -1,4 +1,4 @@
-//! Retire and migrate: how a policy is changed, a window is resized, and a window is settled.
+//! Retire and migrate: how a policy is changed, a limiter is reset, and a window is resized or settled.
 //!
 //! The *owner*, who holds the settlement lock, attaches a plan to the current generation and
 //! freezes its word. The frozen word and the plan determine the successor, so any thread that
@@ -15,7 +15,7 @@ use std::sync::{Arc, PoisonError};
 use super::ReadTime;
 use super::cache::{CachedGeneration, create_cache_key, store_cached, with_cached};
 use super::generation::{Attempt, AttemptMode, Generation, SinglePolicy};
-use crate::algorithm::{Algorithm, Edit};
+use crate::algorithm::{Algorithm, Edit, Origin};
 use crate::state::{Retired, UpdateError};
 use crate::sync::{AtomicU64, OnceBox, RwLock, const_fn};
 
@@ -70,8 +70,16 @@ impl<P: SinglePolicy> Node<P> {
             let Generation { word, state, policy, .. } = &self.generation;
             let (word, now) = (word.retire_state(), time());
             let word = self.generation.add_untimed_charge(word, now);
-            let (word, state) =
-                policy.get_algorithm().migrate_state(state, word, now, next.get_algorithm(), *edit);
+            let (word, state) = match *edit {
+                Edit::Reset => next.get_algorithm().create_state(now, Origin::Limiter),
+                edit => policy.get_algorithm().migrate_state(
+                    state,
+                    word,
+                    now,
+                    next.get_algorithm(),
+                    edit,
+                ),
+            };
             let generation = Generation::new(*next, word, state);
             let node = Arc::new(Self { generation, migration: OnceBox::new() });
             Box::new((Link(RwLock::new(Some(node))), now))

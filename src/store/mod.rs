@@ -54,6 +54,7 @@ pub struct Store<P: PolicyLayout> {
     state_id: AtomicU64,
     /// See [`settlement`].
     sequence: AtomicU64,
+    reset_sequence: AtomicU64,
     /// Nothing falls due before this time. It is 0 again after the first grant past it.
     paused_until: AtomicU64,
 }
@@ -68,6 +69,7 @@ impl<P: PolicyLayout> Store<P> {
                 members,
                 state_id: AtomicU64::new(state_id),
                 sequence: AtomicU64::new(sequence),
+                reset_sequence: AtomicU64::new(0),
                 paused_until: AtomicU64::new(0),
             }
         }
@@ -155,7 +157,7 @@ impl<P: PolicyLayout> Store<P> {
         time: ReadTime<'_>,
     ) -> Result<Decision<Grant>, Retired> {
         if request.permits == 0 {
-            return Ok(Ok(Grant::EMPTY));
+            return Ok(Ok(self.create_empty_grant()));
         }
         let (sequence, pause_end) = (self.get_sequence(), self.get_pause_end());
         let request = Request { not_before: request.not_before.max(pause_end), ..request };
@@ -252,6 +254,17 @@ impl<P: PolicyLayout> Store<P> {
             ready_time = ready_time.merge_with(own_time);
         }
         Ok((time(), ready_time))
+    }
+
+    pub fn collect_statuses(
+        &self,
+        time: ReadTime<'_>,
+    ) -> Result<[Option<QuotaStatus>; MAX_MEMBERS], Retired> {
+        let mut statuses = [None; MAX_MEMBERS];
+        for (member, status) in self.iter_members().zip(&mut statuses) {
+            *status = Some(member.get_status(time)?.apply_pause(self.get_pause_end()));
+        }
+        Ok(statuses)
     }
 
     #[inline]

@@ -13,15 +13,18 @@
 //!   any other may precede it. `algorithm/ledger.rs` turns those records into a bound.
 //! - **Change of policy.** It advances the sequence before and after its migration. A lower number
 //!   belongs to the old policy, a higher one to the new, and one in between to either.
-//! - **Void grants.** When a state is replaced by one that would misread old receipts, the member's
-//!   `min_sequence` rises past every grant so far, and those are not refunded.
+//! - **Void grants.** When a state is replaced by one that would misread old receipts, as by a reset
+//!   or another algorithm, the member's `min_sequence` rises past every grant so far, and those are
+//!   not refunded. Only a reset also raises `reset_sequence`, below which overruns are not charged.
+//! - **Untimed grants** carry a position in place of a time and a receipt. They skip the second load,
+//!   so every later refund counts against them. After a migration they make it, to tell their policy.
 //! - **Keys.** A key's ID is its table's plus its hash, and an inline key uses its shard's sequence.
 //!   An entry starts from the shard's number, and the shard's passes the entry's when that is
 //!   removed, so a key's numbers never go back. The shard remembers each removed key's
-//!   `min_sequence` for as long as it matters (`keyed/shard.rs`).
+//!   `min_sequence` for as long as it matters, and its latest resets (`keyed/shard.rs`).
 
 use core::cell::Cell;
-use core::sync::atomic::Ordering::AcqRel;
+use core::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use super::layout::PolicyLayout;
 use super::member::{Context, LockMode};
@@ -46,6 +49,7 @@ pub enum Adjustment<'a> {
     Pause {
         duration: u64,
     },
+    Reset,
 }
 
 impl<'a> Adjustment<'a> {
@@ -72,7 +76,8 @@ impl<P: PolicyLayout> Store<P> {
                 }
             }
             Adjustment::Charge { grant, uncharged } => {
-                if grant.is_none_or(|grant| self.find_sequence(grant).is_some()) {
+                let min_sequence = Some(self.reset_sequence.load(Relaxed));
+                if grant.is_none_or(|grant| self.find_sequence(grant) >= min_sequence) {
                     for (member, permits) in self.iter_members().zip(uncharged) {
                         member.add_charge(permits, time)?;
                     }
@@ -84,6 +89,12 @@ impl<P: PolicyLayout> Store<P> {
                 let pause = || _ = self.paused_until.fetch_max(end, AcqRel);
                 P::get_member(&self.members, 0).run_locked(time, &pause)?;
             }
+            Adjustment::Reset => {
+                let context = Context { time, sequence: &self.sequence };
+                self.iter_members().try_for_each(|member| member.reset_state(context))?;
+                self.void_grants(self.get_sequence());
+                self.paused_until.store(0, Relaxed);
+            }
         }
         Ok(is_restored)
     }
@@ -91,6 +102,18 @@ impl<P: PolicyLayout> Store<P> {
     /// As [`Member::close_block`](super::member::Member::close_block).
     pub fn close_block(&self, time: ReadTime<'_>) -> Result<u64, Retired> {
         P::get_member(&self.members, 0).close_block(time)
+    }
+
+    /// Ignores the overruns of grants from before a reset, which left the sequence at `sequence`.
+    pub fn void_grants(&self, sequence: u64) {
+        // Relaxed: an overrun that races the reset may or may not be charged.
+        self.reset_sequence.fetch_max(sequence, Relaxed);
+    }
+
+    /// The grant of no permits. Its number is the lowest that no reset has voided so far.
+    pub(super) fn create_empty_grant(&self) -> Grant {
+        let stamp = self.get_state_id().wrapping_add(self.reset_sequence.load(Relaxed));
+        Grant::new(stamp, 0, 0, 0, 0)
     }
 
     pub fn set_policy(&self, policy: &P, time: ReadTime<'_>) -> Result<(), Retired> {

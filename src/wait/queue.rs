@@ -425,6 +425,16 @@ pub fn run_with_suspended_queue<T>(
     change()
 }
 
+/// Runs `reset` so that every waiter is served from the new state.
+pub fn run_reset_with_waiters<T>(store: &dyn QueueStore, reset: impl FnOnce() -> T) -> T {
+    let suspension = Suspension::new(store, usize::MAX);
+    // A reservation that could not be recalled goes with the old state.
+    suspension
+        .queue
+        .update_queue(store, None, |update| update.state.reservation = HeadReservation::None);
+    reset()
+}
+
 /// Runs `refund` so that the waiters get the permits at once.
 pub fn run_refund_with_waiters<T>(store: &dyn QueueStore, refund: impl FnOnce() -> T) -> T {
     let suspension = store.has_waiters().then(|| Suspension::new(store, 0));

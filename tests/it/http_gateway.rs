@@ -335,3 +335,18 @@ fn reload_keeps_rule_with_closure() {
     layer.reload_config(parse_config("[[rule]]\npath='/other'\nrate='5/h'")).unwrap();
     assert_eq!(["GET /api/a", "GET /other"].map(|line| count_granted(&layer, line, &[])), [3, 5]);
 }
+
+#[test]
+fn reload_to_another_algorithm_creates_no_permits() {
+    for key in ["ip", "global"] {
+        let create_config = |policy| {
+            format!("rule=[{{name='a', path='/**', rate='9/h', key='{key}', policy='{policy}'}}]")
+        };
+        let (layer, _) = create_layer(&create_config("token-bucket"));
+        for policy in ["sliding-window", "token-bucket", "sliding-window"] {
+            assert_eq!(send_line(&layer, "GET /").status(), 200);
+            layer.reload_config(parse_config(&create_config(policy))).unwrap();
+        }
+        assert_eq!(count_granted(&layer, "GET /", &[]), 6, "{key}");
+    }
+}

@@ -3,6 +3,8 @@
 
 #[cfg(all(feature = "futures", feature = "tokio", feature = "tower"))]
 mod adapters;
+#[cfg(all(feature = "futures", feature = "keyed", feature = "tokio", feature = "tower"))]
+mod any_limiter;
 mod any_policy;
 mod guarantees;
 mod guava;
@@ -23,6 +25,7 @@ mod rate;
 #[cfg(all(feature = "actix", feature = "axum", feature = "redis", unix))]
 mod redis;
 mod reference;
+mod reset;
 mod settlement;
 mod sharded;
 mod support;

@@ -75,13 +75,16 @@ while offset <= #calls do
       wait = max(wait, own_wait, state.paused_until - now)
       is_granted = is_granted and is_admitted
     elseif operation == CHARGE then
-      algorithm.add_charge(state, permits)
-      state.exists, state.is_dirty = true, true
+      -- `max_wait` is when the grant was made. Only a reset leaves a fraction in `created_at`.
+      if max_wait >= state.created_at or state.created_at % 1 == 0 then
+        algorithm.add_charge(state, permits)
+        state.exists, state.is_dirty = true, true
+      end
     elseif operation == PAUSE then
       state.paused_until, state.exists, state.is_dirty = max(state.paused_until, now + max_wait), true, true
     elseif operation == RESET and state.exists then
       algorithm.reset_state(state)
-      state.paused_until, state.created_at, state.is_dirty = 0, now + 1, true
+      state.paused_until, state.created_at, state.is_dirty = 0, now + 0.5, true
     end
     member_count = member_count + 1
     member_states[member_count], member_permits[member_count] = state, permits

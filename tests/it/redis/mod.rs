@@ -5,7 +5,7 @@ mod server;
 mod stored_state;
 
 use atomic_limiter::redis::{RedisLimiter, RedisPolicy, Server};
-use atomic_limiter::{LeakyBucket, Rate, SlidingWindow, TokenBucket};
+use atomic_limiter::{AnyPolicy, LeakyBucket, Rate, SlidingWindow, SmoothWarmingUp, TokenBucket};
 use server::{Node, wait_until};
 
 use crate::http_sockets::{check_shared_cases, fetch_path, start_actix, start_axum};
@@ -265,4 +265,40 @@ async fn concurrent_calls_on_one_key_decide_as_if_in_turn() {
     let node = Node::start_node("").await;
     check_policy(&node, create_hourly(100)).await;
     check_policy(&node, SlidingWindow::new(Rate::per_hour(100))).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn only_own_grants_since_reset_overrun() {
+    let (node, rate) = (Node::start_node("").await, Rate::per_hour(20));
+    for policy in [AnyPolicy::from(TokenBucket::new(rate)), SlidingWindow::new(rate).into()] {
+        let limiter = RedisLimiter::new(node.create_server(), "reset", policy);
+        let [ann, bob] = ["ann", "bob"].map(|key| limiter.select_owned_key(key.to_owned()));
+        let stale = ann.try_acquire().await.unwrap();
+        assert!(limiter.reset("ann").await);
+        let own = ann.try_acquire().await.unwrap();
+        ann.settle_grant(stale, 5).await;
+        ann.settle_grant(bob.try_acquire_n(0).await.unwrap(), 5).await;
+        assert_eq!(ann.available().await, 19, "{policy:?}");
+        ann.settle_grant(own, 3).await;
+        ann.settle_grant(ann.try_acquire_n(0).await.unwrap(), 5).await;
+        assert_eq!(ann.available().await, 12, "{policy:?}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn any_policy_keeps_its_stored_kind() {
+    let (node, rate) = (Node::start_node("").await, Rate::per_hour(20));
+    let warming = AnyPolicy::from(SmoothWarmingUp::new(rate, millis(10)));
+    assert!(RedisLimiter::try_new(node.create_server(), "any", warming).is_err());
+    let limiter =
+        RedisLimiter::new(node.create_server(), "any", AnyPolicy::from(TokenBucket::new(rate)));
+    limiter.try_acquire_n("ann", 20).await.unwrap();
+    for policy in [SlidingWindow::new(rate).into(), LeakyBucket::new(rate).into()] {
+        assert!(limiter.select_key("ann").try_with_policy(policy).is_err());
+        assert!(limiter.try_set_policy(policy).unwrap_err().to_string().contains("kind"));
+    }
+    limiter.set_policy(TokenBucket::new(Rate::per_hour(50)).into());
+    assert_eq!(limiter.available("ann").await, 0);
 }

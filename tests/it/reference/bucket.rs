@@ -60,6 +60,7 @@ enum Event {
         delay: Option<i128>,
     },
     Change(TokenBucket),
+    Reset,
 }
 
 struct OpenGrant {
@@ -244,6 +245,14 @@ impl Model {
                 self.limiter.pause_grants(Duration::from_nanos(duration));
                 self.paused_until = self.paused_until.max(self.read_time() + i128::from(duration));
             }
+            28 if choices.choose_below(4) == 0 => {
+                self.limiter.reset();
+                self.events.push((self.read_time(), Event::Reset));
+                self.open_grants.iter_mut().for_each(|open| open.repaid_at = None);
+                self.paused_until = 0;
+                assert_eq!(self.limiter.available(), burst);
+                self.copy_level();
+            }
             28..31 => {
                 let policy = choose_policy(is_fast, choices);
                 self.limiter.set_policy(policy);
@@ -300,6 +309,7 @@ fn check_replay(policy: TokenBucket, events: &[(i128, Event)]) {
                 let is_within = replay.level >= -rounding || delay != Some(0) || permits == 0;
                 assert!(is_within, "{replay:?} after {policy:?} and {:?}", &events[..=index]);
             }
+            Event::Reset => replay.level = replay.capacity,
             Event::Change(policy) => {
                 replay.level += rounding;
                 replay.change_policy(policy);
@@ -310,7 +320,7 @@ fn check_replay(policy: TokenBucket, events: &[(i128, Event)]) {
 
 /// The grants that one policy has made obey its ceiling at the times that they fall due.
 fn check_due_times(mut policy: TokenBucket, events: &[(i128, Event)]) {
-    for epoch in events.split_inclusive(|(_, event)| matches!(event, Event::Change(_))) {
+    for epoch in events.split_inclusive(|(_, event)| !matches!(event, Event::Charge { .. })) {
         let (mut bucket, mut grants) = (ExactBucket::new(policy, 0), Vec::new());
         for (time, event) in epoch {
             match *event {
@@ -318,6 +328,7 @@ fn check_due_times(mut policy: TokenBucket, events: &[(i128, Event)]) {
                     grants.extend(delay.map(|delay| (time + delay, permits)))
                 }
                 Event::Change(next) => policy = next,
+                Event::Reset => {}
             }
         }
         grants.sort_unstable();
