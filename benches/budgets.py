@@ -41,7 +41,7 @@ def main() -> int:
     counts = {case: count_per_call(binary, case) for case in cases}
     if "--write" in sys.argv:
         BUDGETS.write_text(json.dumps(counts, indent=2) + "\n")
-    budgets: dict[str, int] = json.loads(BUDGETS.read_text())
+    budgets: dict[str, int] = dict.fromkeys(cases, 0) | json.loads(BUDGETS.read_text())
     over_budget = [case for case in cases if counts[case] > 1.1 * budgets[case] and case not in REAL_CLOCK_CASES]
     for case in cases:
         print(f"{case:24}{counts[case]:6} of {budgets[case]}{'  OVER BUDGET' if case in over_budget else ''}")

@@ -148,8 +148,3 @@ pub fn back_off(hint_count: u32) {
         core::hint::spin_loop();
     }
 }
-
-/// Marks its branch as unlikely.
-#[cold]
-#[inline]
-pub fn mark_cold() {}

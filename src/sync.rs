@@ -142,3 +142,15 @@ impl<T> UnsafeCell<T> {
         access(self.0.get())
     }
 }
+
+/// Marks its branch as unlikely.
+#[cold]
+#[inline]
+pub(crate) fn mark_cold() {}
+
+/// Keeps `operation` out of a fast path's code.
+#[cold]
+#[inline(never)]
+pub(crate) fn run_cold<T>(operation: impl FnOnce() -> T) -> T {
+    operation()
+}

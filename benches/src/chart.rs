@@ -4,10 +4,11 @@ use std::fmt::Write;
 
 use benches::harness::Report;
 
-const HEADLINES: [(&str, &str, &str); 9] = [
-    ("Bucket granted, 1 thr.", "governor", "Token bucket, 1 thread"),
-    ("Bucket granted, 2 thr.", "governor", "Token bucket, 2 threads"),
-    ("Bucket refused, 2 thr.", "governor", "Token bucket, refused, 2 threads"),
+const HEADLINES: [(&str, &str, &str); 10] = [
+    ("Granted at 10⁶/s, 1 thr.", "governor", "Token bucket at 10⁶/s, 1 thread"),
+    ("Granted at 10⁶/s, 2 thr.", "governor", "Token bucket at 10⁶/s, 2 threads"),
+    ("Granted at 1,000/s, 1 thr.", "governor", "Token bucket at 1,000/s, 1 thread"),
+    ("Granted at 1,000/s, 2 thr.", "governor", "Token bucket at 1,000/s, 2 threads"),
     ("Sharded, 1 thr.", "governor", "Sharded bucket, 1 thread"),
     ("Window of 1000, 1 granted, 2 thr.", "mutex", "Window of 1,000, 2 threads (vs mutex)"),
     ("1 u64 keys, 2 thr.", "governor", "One hot key, 2 threads"),

@@ -3,13 +3,17 @@
 use std::hint::black_box;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use atomic_limiter::*;
 use governor::RateLimiter;
 
 use benches::harness::{
     Contender, Report, keep_result, measure_latency, time_per_thread, time_shared,
 };
-use benches::peers::{EXHAUSTED_RATE, MutexBucket, MutexRing, UNREACHED_RATE, to_quota};
+use benches::peers::{
+    EXHAUSTED_RATE, FAST_BUCKET, MutexBucket, MutexRing, SLOW_BUCKET, UNREACHED_RATE,
+    create_deep_bucket, create_governor, to_quota,
+};
 
 /// Dependent multiplications that take about 50 ns.
 #[inline]
@@ -18,54 +22,44 @@ fn simulate_work() {
     CARRIED.set(black_box((0..31).fold(CARRIED.get(), |value, _| value.wrapping_mul(value) ^ 5)));
 }
 
-pub fn time_bucket(report: &mut Report) {
-    report.start_section("Token bucket", "ns");
+fn add_decision_rows(report: &mut Report) {
     let counter = &quanta::Clock::new();
-    for (outcome, rate, expected) in
-        [("granted", UNREACHED_RATE, true), ("refused", EXHAUSTED_RATE, false)]
-    {
-        let (ours, governor) =
-            (&Limiter::new(TokenBucket::new(rate)), &RateLimiter::direct(to_quota(rate)));
-        let mutex = &MutexBucket::new(rate);
-        for threads in [1, 2, 8] {
+    let cases: [(&str, TokenBucket, bool, &[usize]); 5] = [
+        ("Granted at 10⁹/s", FAST_BUCKET, true, &[1, 2, 8]),
+        ("Granted at 10⁶/s", create_deep_bucket(1_000_000), true, &[1, 2]),
+        ("Granted at 200,000/s", create_deep_bucket(200_000), true, &[1]),
+        ("Granted at 1,000/s", SLOW_BUCKET, true, &[1, 2, 8]),
+        ("Refused", TokenBucket::new(EXHAUSTED_RATE), false, &[1, 2, 8]),
+    ];
+    for (label, policy, expected, thread_counts) in cases {
+        let (ours, governor, mutex) =
+            (&Limiter::new(policy), &create_governor(policy), &MutexBucket::new(policy));
+        for &threads in thread_counts {
             let mut contenders = vec![
                 time_shared("", threads, expected, || keep_result(ours.try_acquire())),
                 time_shared("governor", threads, expected, || keep_result(governor.check())),
                 time_shared("mutex", threads, expected, || keep_result(mutex.try_acquire())),
             ];
-            contenders.extend(
-                (threads == 1)
-                    .then(|| time_shared("bare quanta read", 1, true, || counter.raw() != 0)),
-            );
-            report.add_row(format!("Bucket {outcome}, {threads} thr."), contenders);
+            if threads == 1 && !expected {
+                contenders.push(time_shared("bare quanta read", 1, true, || counter.raw() != 0));
+            }
+            report.add_row(format!("{label}, {threads} thr."), contenders);
         }
     }
-    let (ours, governor) = (
-        &Limiter::new(TokenBucket::new(UNREACHED_RATE)),
-        &RateLimiter::direct(to_quota(UNREACHED_RATE)),
-    );
-    let sharded = &ShardedLimiter::new(TokenBucket::new(UNREACHED_RATE));
-    for threads in [1, 2] {
-        let contenders = vec![
-            time_shared("", threads, true, || keep_result(sharded.try_acquire())),
-            time_shared("governor", threads, true, || keep_result(governor.check())),
-        ];
-        report.add_row(format!("Sharded, {threads} thr."), contenders);
-    }
-    let contenders = vec![
-        time_shared("", 2, true, || (simulate_work(), keep_result(sharded.try_acquire())).1),
-        time_shared("governor", 2, true, || (simulate_work(), keep_result(governor.check())).1),
-    ];
-    report.add_row("Sharded, work between calls, 2 thr.", contenders);
+}
+
+/// The rows that differ between a rate with untimed grants and one without.
+fn add_rate_rows(report: &mut Report, rate: &str, policy: TokenBucket) {
+    let (ours, governor) = (&Limiter::new(policy), &create_governor(policy));
     let working = vec![
         time_shared("", 2, true, || (simulate_work(), keep_result(ours.try_acquire())).1),
         time_shared("governor", 2, true, || (simulate_work(), keep_result(governor.check())).1),
         time_shared("the work alone", 2, true, || (simulate_work(), true).1),
     ];
-    report.add_row("Work between calls, 2 thr.", working);
+    report.add_row(format!("Work between calls at {rate}, 2 thr."), working);
     for (label, threads, calls, share, pause) in [
-        ("p99.9 of a grant, 2 thr.", 2, 300_000, 0.999, 0),
-        ("Median, calls 10 ms apart", 1, 7, 0.5, 10),
+        (format!("p99.9 of a grant at {rate}, 2 thr."), 2, 300_000, 0.999, 0),
+        (format!("Median at {rate}, calls 10 ms apart"), 1, 7, 0.5, 10),
     ] {
         let pause = Duration::from_millis(pause);
         let own = move || {
@@ -83,6 +77,44 @@ pub fn time_bucket(report: &mut Report) {
         }
         report.add_row(label, contenders);
     }
+    let changed = &Limiter::new(policy.with_burst(2 * policy.get_burst()));
+    changed.set_policy(policy);
+    let swappable = &ArcSwap::from_pointee(create_governor(policy));
+    let contenders = vec![
+        time_shared("", 1, true, || keep_result(changed.try_acquire())),
+        time_shared("governor in an `ArcSwap`", 1, true, || keep_result(swappable.load().check())),
+    ];
+    report.add_row(format!("After `set_policy` at {rate}, 1 thr."), contenders);
+    let any = &Limiter::new(AnyPolicy::from(policy));
+    let contenders = vec![
+        time_shared("", 1, true, || keep_result(any.try_acquire())),
+        time_shared("its own type", 1, true, || keep_result(ours.try_acquire())),
+    ];
+    report.add_row(format!("`AnyPolicy` at {rate}, 1 thr."), contenders);
+}
+
+pub fn time_bucket(report: &mut Report) {
+    report.start_section("Token bucket", "ns");
+    add_decision_rows(report);
+    add_rate_rows(report, "10⁹/s", FAST_BUCKET);
+    add_rate_rows(report, "1,000/s", SLOW_BUCKET);
+    let (ours, governor) = (
+        &Limiter::new(TokenBucket::new(UNREACHED_RATE)),
+        &RateLimiter::direct(to_quota(UNREACHED_RATE)),
+    );
+    let sharded = &ShardedLimiter::new(TokenBucket::new(UNREACHED_RATE));
+    for threads in [1, 2] {
+        let contenders = vec![
+            time_shared("", threads, true, || keep_result(sharded.try_acquire())),
+            time_shared("governor", threads, true, || keep_result(governor.check())),
+        ];
+        report.add_row(format!("Sharded, {threads} thr."), contenders);
+    }
+    let contenders = vec![
+        time_shared("", 2, true, || (simulate_work(), keep_result(sharded.try_acquire())).1),
+        time_shared("governor", 2, true, || (simulate_work(), keep_result(governor.check())).1),
+    ];
+    report.add_row("Sharded, work between calls, 2 thr.", contenders);
     for threads in [1, 2] {
         let leased = time_per_thread("", threads, true, |_| {
             let mut lease = ours.lease(64);
@@ -102,15 +134,6 @@ pub fn time_bucket(report: &mut Report) {
         }),
     ];
     report.add_row("Creating a bucket", creating);
-    let changed = &Limiter::new(TokenBucket::new(EXHAUSTED_RATE));
-    changed.set_policy(TokenBucket::new(UNREACHED_RATE));
-    for threads in [1, 2] {
-        let contenders = vec![
-            time_shared("", threads, true, || keep_result(changed.try_acquire())),
-            time_shared("before it", threads, true, || keep_result(ours.try_acquire())),
-        ];
-        report.add_row(format!("After `set_policy`, {threads} thr."), contenders);
-    }
 }
 
 pub fn time_window(report: &mut Report) {
@@ -154,6 +177,13 @@ pub fn time_window(report: &mut Report) {
             );
         }
     }
+    let policy = SlidingWindow::new(rate(50_000, 100_000));
+    let (any, typed) = (&Limiter::new(AnyPolicy::from(policy)), &Limiter::new(policy));
+    let contenders = vec![
+        time_shared("", 1, true, || keep_result(any.try_acquire())),
+        time_shared("its own type", 1, true, || keep_result(typed.try_acquire())),
+    ];
+    report.add_row("`AnyPolicy`, window of 50000, 1 thr.", contenders);
     let rate = rate(4_000_000, 400_000);
     let (ours, mutex, pause) =
         (Limiter::new(SlidingWindow::new(rate)), MutexRing::new(rate), Duration::from_micros(600));

@@ -15,7 +15,7 @@ use tower::{Layer, Service};
 
 use benches::harness::poll_once;
 use benches::harness::{Contender, Report, time_per_thread, time_shared};
-use benches::peers::{EXHAUSTED_RATE, UNREACHED_RATE, to_quota};
+use benches::peers::{EXHAUSTED_RATE, SLOW_BUCKET, UNREACHED_RATE, to_quota};
 
 /// Runs `call` on one thread. A pacer refuses a call that reads the same time as the last, so
 /// outcomes are not checked.
@@ -61,11 +61,17 @@ fn add_policy_rows<P: Policy>(report: &mut Report, name: &str, policy: P) {
     let time_two_waits = time_calls("two governors in turn", || {
         (poll_once(governor.until_ready()), poll_once(other_governor.until_ready()))
     });
+    let any = &AnyLimiter::new(Limiter::new(policy));
+    let time_any = time_per_thread("", 1, true, |_| {
+        let entered = runtime.enter();
+        move || (black_box(&poll_once(any.acquire(1))), &entered, true).2
+    });
     let rows = [
         ("try", time_calls("", || limiter.try_acquire()), time_governor()),
         ("lease of 64", time_lease, time_governor()),
         ("blocking", time_calls("", || limiter.acquire_blocking(1)), time_governor()),
         ("async", time_async, time_calls("governor", || poll_once(governor.until_ready()))),
+        ("`AnyLimiter`", time_any, time_calls("governor", || poll_once(governor.until_ready()))),
         (
             "keyed",
             time_calls("", || keyed.try_acquire(&7u64)),
@@ -124,17 +130,19 @@ pub fn time_interfaces(report: &mut Report) {
         TokenBucket::new(fastest),
         SlidingWindow::new(Rate::new(50_000, Duration::from_micros(5))),
     );
-    add_policy_rows(report, "TokenBucket", bucket);
+    add_policy_rows(report, "TokenBucket at 10¹⁰/s", bucket);
+    add_policy_rows(report, "TokenBucket at 1,000/s", SLOW_BUCKET);
     add_policy_rows(report, "SlidingWindow", window);
     add_policy_rows(report, "LeakyBucket", LeakyBucket::new(fastest));
-    add_policy_rows(report, "SmoothBursty", SmoothBursty::new(fastest));
+    add_policy_rows(report, "SmoothBursty at 10¹⁰/s", SmoothBursty::new(fastest));
     add_policy_rows(
         report,
         "SmoothWarmingUp",
         SmoothWarmingUp::new(fastest, Duration::from_secs(1)),
     );
+    // A tuple's bucket reads the clock at any rate.
     let (tuple, first, second) =
-        (&Limiter::new((bucket, window)), &Limiter::new(bucket), &Limiter::new(window));
+        (&Limiter::new((SLOW_BUCKET, window)), &Limiter::new(SLOW_BUCKET), &Limiter::new(window));
     report.add_row(
         "Tuple of bucket and window, try",
         vec![

@@ -3,12 +3,26 @@
 use std::num::NonZeroU32;
 use std::sync::Mutex;
 
-use atomic_limiter::{Clock, DefaultClock, Rate};
+use atomic_limiter::{Clock, DefaultClock, Rate, TokenBucket};
 use governor::Quota;
 
 /// Faster than any thread can ask.
 pub const UNREACHED_RATE: Rate = Rate::per_second(1_000_000_000);
 pub const EXHAUSTED_RATE: Rate = Rate::per_hour(1);
+
+/// A bucket whose burst outlasts a benchmark, so that it grants at any rate.
+pub const fn create_deep_bucket(per_second: u64) -> TokenBucket {
+    TokenBucket::new(Rate::per_second(per_second)).with_burst(4_000_000_000)
+}
+
+/// With untimed grants, and too slow for them.
+pub const FAST_BUCKET: TokenBucket = TokenBucket::new(UNREACHED_RATE);
+pub const SLOW_BUCKET: TokenBucket = create_deep_bucket(1_000);
+
+pub fn create_governor(policy: TokenBucket) -> governor::DefaultDirectRateLimiter {
+    let burst = NonZeroU32::new(policy.get_burst() as u32).unwrap();
+    governor::RateLimiter::direct(to_quota(policy.get_rate()).allow_burst(burst))
+}
 
 pub fn to_quota(rate: Rate) -> Quota {
     let count = NonZeroU32::new(rate.count() as u32).unwrap();
@@ -19,13 +33,13 @@ pub fn to_quota(rate: Rate) -> Quota {
 pub struct MutexBucket {
     full_at: Mutex<u64>,
     interval: u64,
-    period: u64,
+    refill_time: u64,
 }
 
 impl MutexBucket {
-    pub fn new(rate: Rate) -> Self {
-        let period = rate.period().as_nanos() as u64;
-        Self { full_at: Mutex::new(0), interval: period / rate.count(), period }
+    pub fn new(policy: TokenBucket) -> Self {
+        let interval = policy.get_rate().period().as_nanos() as u64 / policy.get_rate().count();
+        Self { full_at: Mutex::new(0), interval, refill_time: interval * policy.get_burst() }
     }
 
     #[inline]
@@ -33,8 +47,8 @@ impl MutexBucket {
         let mut full_at = self.full_at.lock().unwrap();
         let now = DefaultClock.now_nanos();
         let next = (*full_at).max(now) + self.interval;
-        if next > now + self.period {
-            return Err(next - now - self.period);
+        if next > now + self.refill_time {
+            return Err(next - now - self.refill_time);
         }
         *full_at = next;
         Ok(())

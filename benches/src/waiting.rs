@@ -2,19 +2,13 @@
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use atomic_limiter::{LeakyBucket, Limiter, Rate, TokenBucket};
 use governor::RateLimiter;
 
-use benches::harness::{Report, poll_once, time_shared};
-use benches::peers::{UNREACHED_RATE, to_quota};
-
-#[inline(always)]
-pub fn is_granted<T, E>(poll: &Poll<Result<T, E>>) -> bool {
-    matches!(std::hint::black_box(poll), Poll::Ready(Ok(_)))
-}
+use benches::harness::Report;
+use benches::peers::to_quota;
 
 fn read_cpu_time() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
@@ -47,15 +41,6 @@ fn run_waiters<F: Future<Output = ()> + Send + 'static>(
 
 pub fn time_waiting(report: &mut Report) {
     report.start_section("Waiting", "as stated");
-    let (ours, governor) = (
-        &Limiter::new(TokenBucket::new(UNREACHED_RATE)),
-        &RateLimiter::direct(to_quota(UNREACHED_RATE)),
-    );
-    let contenders = vec![
-        time_shared("", 1, true, || is_granted(&poll_once(ours.acquire(1)))),
-        time_shared("governor", 1, true, || poll_once(governor.until_ready()).is_ready()),
-    ];
-    report.add_row("`acquire` with no wait, ns", contenders);
     for (task_count, burst) in [(10_000, 100), (100_000, 100)] {
         let rate = Rate::per_second(task_count.into());
         let limiter = Arc::new(Limiter::new(TokenBucket::new(rate).with_burst(burst.into())));

@@ -81,15 +81,15 @@ where
     /// One attempt on a known key, then the rest out of line. After a grant from an inline word,
     /// `observe` may get the algorithm, the new word and the time.
     #[inline(always)]
-    pub(super) fn reserve_observed(
+    pub(super) fn try_acquire_observed(
         &self,
-        request: &Request,
+        permits: u64,
+        as_of: Option<u64>,
         observe: impl FnOnce(&Gcra, u64, u64),
     ) -> Result<Grant, Denied> {
         let keys = &self.limiter.table;
         let (mut conflict_timestamp, mut has_slot) = (None, true);
-        if request.permits > 0
-            && request.is_immediate()
+        if permits > 0
             && let Some(table) = keys.tables.load_cell(keys.get_shard_index(self.hash))
         {
             if self.expects_entry(&table) {
@@ -105,10 +105,10 @@ where
                 && let Some(gcra) = table.default.policy.as_gcra()
                 && let Ok(mut observed) = word.load_state()
             {
-                let now = request.get_time(
-                    #[inline(always)]
-                    || self.limiter.timeline.read_time(),
-                );
+                let now = match as_of {
+                    Some(now) => now,
+                    None => self.limiter.timeline.read_time(),
+                };
                 if now < keys.next_sweep_at.load(Relaxed)
                     && self.accepts_default(&table.default.policy)
                 {
@@ -117,16 +117,12 @@ where
                         &(),
                         &mut observed,
                         Times::new(now),
-                        Request::new(request.permits, 0),
+                        Request::new(permits, 0),
                         None,
                     ) {
                         Ok(Ok(reservation)) => {
                             observe(gcra, observed.get_value(), now);
-                            return Ok(self.create_inline_grant(
-                                reservation,
-                                request.permits,
-                                sequence,
-                            ));
+                            return Ok(self.create_inline_grant(reservation, permits, sequence));
                         }
                         Ok(Err(denied)) => return Err(denied),
                         Err(error) => {
@@ -136,7 +132,7 @@ where
                 }
             } else if let Some((index, _)) = slot
                 && self.expects_entry(&table)
-                && let Some((decision, now)) = self.try_entry_once(&table, index, request)
+                && let Some((decision, now)) = self.try_entry_once(&table, index, permits, as_of)
             {
                 drop(table);
                 self.limiter.sweep_if_due(now);
@@ -144,7 +140,7 @@ where
             }
         }
         // A copy, so that the handle itself can stay in registers.
-        { *self }.reserve_on_slow_path(*request, conflict_timestamp, has_slot)
+        { *self }.reserve_on_slow_path(Request::new(permits, 0), conflict_timestamp, has_slot)
     }
 
     /// An inline key with an entry is rare, unless its caller supplies a policy.
@@ -159,23 +155,20 @@ where
         &self,
         table: &ShardTable<K, P>,
         index: usize,
-        request: &Request,
+        permits: u64,
+        as_of: Option<u64>,
     ) -> Option<(Result<Grant, Denied>, u64)> {
         let entry = table.get_entry(index).filter(|entry| {
             !entry.has_uncounted_migrations()
                 && (self.policy.is_some() || entry.get_policy_version() != SUPPLIED_POLICY)
         })?;
-        let now = Cell::new(0);
-        let (as_of, time) = (request.as_of, self.record_time(&now));
-        match entry.store.attempt_request(
-            request.permits,
-            self.policy.as_ref().map_or(AttemptMode::Timed, AttemptMode::Expect),
-            #[inline(always)]
-            move || match as_of {
-                Some(now) => now,
-                None => time(),
-            },
-        ) {
+        let now = Cell::new(as_of.unwrap_or(0));
+        let mode = self.policy.as_ref().map_or(AttemptMode::Timed, AttemptMode::Expect);
+        let attempt = match as_of {
+            None => entry.store.attempt_request(permits, mode, self.record_time(&now)),
+            Some(now) => entry.store.attempt_request(permits, mode, move || now),
+        };
+        match attempt {
             Attempt::Granted(grant) => Some((Ok(grant), now.get())),
             Attempt::Refused(denied) => Some((Err(denied), now.get())),
             _ => None,
@@ -203,7 +196,7 @@ where
         needs_status: bool,
     ) -> Result<Option<crate::algorithm::QuotaStatus>, Denied> {
         let mut status = None;
-        self.reserve_observed(&Request::new(permits, 0), |gcra, word, now| {
+        self.try_acquire_observed(permits, None, |gcra, word, now| {
             status = needs_status.then(|| gcra.compute_status(word, now));
         })?;
         Ok(status.or_else(|| needs_status.then(|| { *self }.get_quota())))
@@ -211,7 +204,7 @@ where
 
     /// Everything but the first attempt. `has_slot` is false after a failed lookup.
     #[inline(never)]
-    fn reserve_on_slow_path(
+    pub(super) fn reserve_on_slow_path(
         &self,
         request: Request,
         mut conflict_timestamp: Option<u64>,

@@ -179,8 +179,12 @@ where
     S: BuildHasher,
 {
     #[inline(always)]
+    fn try_acquire_now(&self, permits: u64, as_of: Option<u64>) -> Result<Grant, Denied> {
+        self.try_acquire_observed(permits, as_of, |_, _, _| {})
+    }
+
     fn try_reserve(&self, request: Request) -> Result<Grant, Denied> {
-        self.reserve_observed(&request, |_, _, _| {})
+        self.reserve_on_slow_path(request, None, true)
     }
 
     fn get_quota(&self) -> QuotaStatus {
@@ -209,7 +213,7 @@ where
     }
 
     #[inline]
-    fn probe_request(&self, request: Request) -> Probe {
+    fn probe_request(&self, permits: u64, max_wait: u64) -> Probe {
         let time = || self.limiter.timeline.read_time();
         let probe_slot =
             |table: &ShardTable<K, P>, index, word: &AtomicState| match word.load_state() {
@@ -220,18 +224,20 @@ where
                         .as_gcra()
                         .filter(|_| self.accepts_default(&table.default.policy))?;
                     let now = time();
-                    gcra.fits_now(&(), observed.get_value(), now, request.permits)
+                    gcra.fits_now(&(), observed.get_value(), now, permits)
                         .then_some(Probe::ready(Some(now)))
                 }
                 Err(Retired) => {
                     let entry = table
                         .get_entry(index)
                         .filter(|entry| self.accepts_entry(entry, true, &time))?;
-                    entry.store.probe_request(request, time).ok()
+                    entry.store.probe_request(permits, max_wait, time).ok()
                 }
             };
         let probe = self.limiter.table.with_slot(self.hash, self.key, probe_slot);
-        probe.unwrap_or_else(|| self.read_store(|store, time| store.probe_request(request, time)))
+        probe.unwrap_or_else(|| {
+            self.read_store(|store, time| store.probe_request(permits, max_wait, time))
+        })
     }
 
     fn adjust_limit(&self, adjustment: Adjustment<'_>) -> bool {

@@ -91,8 +91,9 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> Limit
     for OwnedKeyHandle<K, P, C, S>
 {
     forward_to_handle! {
+        fn try_acquire_now(permits: u64, as_of: Option<u64>) -> Result<Grant, Denied>;
         fn try_reserve(request: Request) -> Result<Grant, Denied>;
-        fn probe_request(request: Request) -> Probe;
+        fn probe_request(permits: u64, max_wait: u64) -> Probe;
         fn adjust_limit(adjustment: Adjustment<'_>) -> bool;
         fn get_quota() -> QuotaStatus;
         fn get_state_id() -> u64;

@@ -9,7 +9,6 @@ use super::erased::{RateLimiter, Seal, SyncRateLimiter, forward_rate_limiter};
 use super::erased::{get_limit, get_timed_store};
 use super::limit::{Limit, charge_permits, pause_grants, reset_limit, settle_grant};
 use super::waiting::{PermitWait, wait_for_grant};
-use crate::algorithm::Request;
 use crate::outcome::{Denied, Grant, Status, to_nanos};
 use crate::wait::TimedStore;
 
@@ -56,7 +55,7 @@ impl AnyLimiter {
     /// # Errors
     /// As [`Limiter::try_acquire_n`](crate::Limiter::try_acquire_n).
     pub async fn try_acquire_n(&self, n: u64) -> Result<Grant, Denied> {
-        get_limit(self).try_reserve(Request::new(n, 0))
+        get_limit(self).try_acquire_now(n, None)
     }
 
     /// Waits for `n` permits, in turn with the other waiters.

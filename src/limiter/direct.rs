@@ -155,13 +155,9 @@ impl<P: Policy, C: Clock> Limiter<P, C> {
 
 impl<P: Policy, C: Clock> Limit for Limiter<P, C> {
     #[inline(always)]
-    fn try_reserve(&self, request: Request) -> Result<Grant, Denied> {
-        if !request.is_immediate() {
-            return self.reserve_on_slow_path(request, None);
-        }
-        let permits = request.permits;
+    fn try_acquire_now(&self, permits: u64, as_of: Option<u64>) -> Result<Grant, Denied> {
         let mode = if self.has_blocks() { AttemptMode::Blocks } else { AttemptMode::Timed };
-        let attempt = match request.as_of {
+        let attempt = match as_of {
             None => self.store.attempt_request(
                 permits,
                 mode,
@@ -173,14 +169,24 @@ impl<P: Policy, C: Clock> Limit for Limiter<P, C> {
         match attempt {
             Attempt::Granted(grant) => Ok(grant),
             Attempt::Refused(denied) => Err(denied),
-            attempt => self.retry_request(permits, attempt.into_conflict_timestamp()),
+            // Rebuilt, so that the two results above need not share the call's memory.
+            #[allow(clippy::needless_question_mark)]
+            attempt => Ok(self.retry_request(permits, attempt.into_conflict_timestamp())?),
         }
     }
 
+    fn try_reserve(&self, request: Request) -> Result<Grant, Denied> {
+        self.reserve_on_slow_path(request, None)
+    }
+
     #[inline(always)]
-    fn probe_request(&self, request: Request) -> Probe {
-        let request = Request { opens_blocks: self.has_blocks(), ..request };
-        self.store.probe_request(request, || self.timeline.read_time()).expect(NEVER_EVICTED)
+    fn probe_request(&self, permits: u64, max_wait: u64) -> Probe {
+        if self.has_blocks() && self.store.fits_now(permits, None) {
+            return Probe::ready(None);
+        }
+        self.store
+            .probe_request(permits, max_wait, || self.timeline.read_time())
+            .expect(NEVER_EVICTED)
     }
 
     fn adjust_limit(&self, adjustment: Adjustment<'_>) -> bool {

@@ -114,10 +114,8 @@ macro_rules! implement_rate_limiter {
                 }
 
                 fn start_reservation(&self, request: Request) -> StartedReservation {
-                    StartedReservation::Ready(self.try_reserve(request).map(|grant| {
-                        let is_untimed = grant.due & $crate::outcome::UNTIMED != 0;
-                        TimedGrant { due: if is_untimed { self.read_time() } else { grant.due }, grant }
-                    }))
+                    let decision = self.try_reserve(request);
+                    StartedReservation::Ready(decision.map(|grant| TimedGrant { due: grant.due, grant }))
                 }
 
                 fn get_ready_time(&self, queued_permits: u64, permits: u64) -> (u64, ReadyTime) {

@@ -66,12 +66,14 @@ impl<'a, P: Policy, C: Clock, L: Limit> Lease<'a, P, C, L> {
 // Not a method, so that the lease's count can stay in a register.
 #[cold]
 fn reserve_batch(limiter: &impl Limit, batch: u64, last_batch: u64) -> Result<Grant, Denied> {
+    if batch == 1 {
+        return limiter.try_acquire_now(1, None);
+    }
     // While whole batches keep coming, skip reading what is left.
-    if last_batch == batch {
-        match limiter.try_reserve(Request::divisible(batch)) {
-            Err(_) if batch > 1 => {}
-            decision => return decision,
-        }
+    if last_batch == batch
+        && let Ok(grant) = limiter.try_reserve(Request::divisible(batch))
+    {
+        return Ok(grant);
     }
     reserve_up_to(limiter, batch).map_or_else(|| limiter.try_reserve(Request::new(1, 0)), Ok)
 }

@@ -15,10 +15,14 @@ use crate::wait::{QueueStore, queue::run_refund_with_waiters, queue::run_with_su
 
 /// A [`Limiter`](crate::Limiter), or one key of a keyed one.
 pub trait Limit: QueueStore {
-    /// One inlined attempt, and then the general path.
+    /// The fast path: one inlined attempt, and then the general path. A grant may be made `as_of`
+    /// a probe's timestamp.
+    fn try_acquire_now(&self, permits: u64, as_of: Option<u64>) -> Result<Grant, Denied>;
+
+    /// The general path.
     fn try_reserve(&self, request: Request) -> Result<Grant, Denied>;
 
-    fn probe_request(&self, request: Request) -> Probe;
+    fn probe_request(&self, permits: u64, max_wait: u64) -> Probe;
 
     /// Returns whether any permits were restored.
     fn adjust_limit(&self, adjustment: Adjustment<'_>) -> bool;
@@ -31,6 +35,15 @@ pub trait Limit: QueueStore {
     /// Tells keys with one hash apart.
     fn compute_key_id(&self) -> u64 {
         0
+    }
+}
+
+/// Decides `request` by the fast path if it can.
+#[inline(always)]
+pub fn decide_request(limit: &(impl Limit + ?Sized), request: Request) -> Result<Grant, Denied> {
+    match request.is_immediate() {
+        true => limit.try_acquire_now(request.permits, request.as_of),
+        false => limit.try_reserve(request),
     }
 }
 

@@ -11,7 +11,7 @@ macro_rules! implement_limiter_methods {
         /// If there is none.
         #[inline(always)]
         pub fn try_acquire(&self) -> Result<$crate::Grant, $crate::Denied> {
-            self.try_reserve(Request::new(1, 0))
+            self.try_acquire_now(1, None)
         }
 
         /// Takes `n` permits, or none. A request for 0 is granted and changes nothing.
@@ -21,7 +21,7 @@ macro_rules! implement_limiter_methods {
         /// If they are not there. `retry_after` is `None` if they never can be.
         #[inline]
         pub fn try_acquire_n(&self, n: u64) -> Result<$crate::Grant, $crate::Denied> {
-            self.try_reserve(Request::new(n, 0))
+            self.try_acquire_now(n, None)
         }
 
         /// Takes as many permits as are [`available`](Self::available), up to `n`, and returns how
@@ -71,7 +71,7 @@ macro_rules! implement_limiter_methods {
         /// then the whole wait.
         #[inline]
         pub fn reserve(&self, n: u64, max_wait: core::time::Duration) -> Result<$crate::Grant, $crate::Denied> {
-            self.try_reserve(Request::new(n, $crate::outcome::to_nanos(max_wait)))
+            $crate::limiter::limit::decide_request(self, Request::new(n, $crate::outcome::to_nanos(max_wait)))
         }
 
         /// Replaces a grant's estimated cost with the real one, at any later time and in any order.
@@ -242,7 +242,7 @@ macro_rules! implement_limiter_methods {
             C: $crate::Timer,
             $($bounds)*
         {
-            $crate::limiter::waiting::acquire::<Self>($this, n, u64::MAX)
+            $crate::limiter::waiting::Acquire::<Self, _>::new($this, n, u64::MAX)
         }
 
         /// As [`acquire`](Self::acquire), within `timeout`.
@@ -261,7 +261,7 @@ macro_rules! implement_limiter_methods {
             C: $crate::Timer,
             $($bounds)*
         {
-            $crate::limiter::waiting::acquire::<Self>($this, n, $crate::outcome::to_nanos(timeout))
+            $crate::limiter::waiting::Acquire::<Self, _>::new($this, n, $crate::outcome::to_nanos(timeout))
         }
     };
 }

@@ -56,7 +56,7 @@ impl Participants for JointRequest<'_, '_> {
         let mut joint = Probe::ready(None);
         for (index, charge) in self.charges.iter_mut().enumerate() {
             if charge.permits > 0 {
-                let probe = charge.limit.probe_request(Request::new(charge.permits, self.max_wait));
+                let probe = charge.limit.probe_request(charge.permits, self.max_wait);
                 charge.now = probe.now;
                 joint.is_admitted &= probe.is_admitted;
                 if probe.wait > joint.wait {
@@ -71,11 +71,12 @@ impl Participants for JointRequest<'_, '_> {
     fn commit_request(&mut self, index: usize, wait: u64) -> Result<Decision<()>, Infallible> {
         let Charge { limit, permits, now, grant, .. } = &mut self.charges[index];
         self.blocking_index = index;
-        let request = match wait {
-            0 => Request { as_of: *now, ..Request::new(*permits, 0) },
-            _ => Request::new(*permits, 0).delay_by(now.unwrap_or_else(|| limit.read_time()), wait),
+        let decision = match wait {
+            0 => limit.try_acquire_now(*permits, *now),
+            _ => limit.try_reserve(
+                Request::new(*permits, 0).delay_by(now.unwrap_or_else(|| limit.read_time()), wait),
+            ),
         };
-        let decision = limit.try_reserve(request);
         Ok(decision.map(|granted| *grant = granted))
     }
 

@@ -1,11 +1,12 @@
 //! Calls that may wait: one inlined attempt, then the wait queue.
 
 use std::borrow::Borrow;
-use std::future::poll_fn;
+use std::marker::PhantomData;
+use std::pin::Pin;
 use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll, ready};
 
-use super::limit::Limit;
+use super::limit::{Limit, decide_request};
 use crate::algorithm::Request;
 use crate::outcome::{Denied, Grant};
 use crate::wait::waiter::{block_in_queue, poll_budget, wait_in_queue};
@@ -14,7 +15,11 @@ use crate::wait::{BoxFuture, TimedStore, can_bypass_queue};
 /// The grant, if nobody is waiting and the permits are there.
 #[inline(always)]
 pub fn try_bypass_queue(limit: &(impl Limit + ?Sized), request: Request) -> Option<Grant> {
-    if can_bypass_queue(limit, request.permits) { limit.try_reserve(request).ok() } else { None }
+    if can_bypass_queue(limit, request.permits) {
+        decide_request(limit, request).ok()
+    } else {
+        None
+    }
 }
 
 #[inline(always)]
@@ -29,22 +34,34 @@ pub fn acquire_blocking(
     }
 }
 
-/// `acquire` on an `L`, which `handle` is or refers to.
-#[inline(always)]
-pub fn acquire<'a, L: Limit + TimedStore + 'a>(
-    handle: impl Borrow<L> + Copy + Send + 'a,
+/// The future of `acquire` on an `L`, which it holds as an `H`. Unlike `poll_fn`, it is always inlined.
+pub struct Acquire<'a, L, H> {
+    handle: H,
     permits: u64,
     timeout: u64,
-) -> impl Future<Output = Result<Grant, Denied>> + Send {
-    let mut wait = PermitWait::default();
-    poll_fn(
-        #[inline(always)]
-        move |context| {
-            wait.poll_grant(handle.borrow(), permits, context, move || {
-                Box::pin(async move { wait_for_grant(handle.borrow(), permits, timeout).await })
-            })
-        },
-    )
+    wait: PermitWait<'a>,
+    limit_type: PhantomData<fn() -> L>,
+}
+
+impl<L, H> Unpin for Acquire<'_, L, H> {}
+
+impl<L, H> Acquire<'_, L, H> {
+    #[inline(always)]
+    pub fn new(handle: H, permits: u64, timeout: u64) -> Self {
+        Self { handle, permits, timeout, wait: PermitWait(None), limit_type: PhantomData }
+    }
+}
+
+impl<'a, L: Limit + TimedStore + 'a, H: Borrow<L> + Copy + Send + 'a> Future for Acquire<'a, L, H> {
+    type Output = Result<Grant, Denied>;
+
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { handle, permits, timeout, .. } = *self;
+        self.wait.poll_grant(handle.borrow(), permits, context, move || {
+            Box::pin(async move { wait_for_grant(handle.borrow(), permits, timeout).await })
+        })
+    }
 }
 
 pub async fn wait_for_grant(

@@ -12,7 +12,9 @@ use crate::algorithm::{
     Request, Reservation, Times,
 };
 use crate::state::{ObservedState, Retired, UpdateError};
-use crate::sync::{AtomicU64, Mutex, const_fn, lock_mutex, lock_mutex_bounded};
+use crate::sync::{
+    AtomicU64, Mutex, const_fn, lock_mutex, lock_mutex_bounded, mark_cold, run_cold,
+};
 #[cfg(feature = "keyed")]
 use crate::{algorithm::Debt, algorithm::ledger::BucketLedger};
 
@@ -145,6 +147,7 @@ impl<P: SinglePolicy> MemberStore<P> {
     ) -> Attempt {
         match self.generations.get_first().attempt_request(permits, mode, time) {
             Attempt::Retired => {
+                mark_cold();
                 let mut attempt = Attempt::Retired;
                 self.generations.attempt_on_successor(permits, mode, time, &mut attempt);
                 match attempt {
@@ -161,17 +164,10 @@ impl<P: SinglePolicy> MemberStore<P> {
     /// Without a time, only a block can have room.
     #[inline(always)]
     pub fn fits_now(&self, permits: u64, now: Option<u64>) -> bool {
-        self.generations
-            .get_first()
-            .fits_now(permits, now)
-            .unwrap_or_else(|| self.fits_successor(permits, now))
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn fits_successor(&self, permits: u64, now: Option<u64>) -> bool {
-        self.generations.with_last_used(|generation| generation.fits_now(permits, now))
-            == Some(Some(true))
+        let probe = move |generation: &Generation<P>| generation.fits_now(permits, now);
+        self.generations.get_first().fits_now(permits, now).unwrap_or_else(|| {
+            run_cold(move || self.generations.with_last_used(probe) == Some(Some(true)))
+        })
     }
 
     /// Runs `attempt` on the current generation's word until it ends in anything but a conflict.

@@ -56,10 +56,11 @@ impl<P: SinglePolicy> Node<P> {
     fn attempt_in_place(
         &self,
         permits: u64,
-        mode: AttemptMode<'_, P>,
+        has_blocks: bool,
         time: ReadTime<'_>,
         result: &mut Attempt,
     ) {
+        let mode = if has_blocks { AttemptMode::Blocks } else { AttemptMode::Timed };
         *result = self.generation.attempt_request(permits, mode, time);
     }
 
@@ -97,10 +98,7 @@ impl<P: SinglePolicy> CachedGeneration for Node<P> {
     ) {
         match self.generation.attempt_untimed(permits) {
             Some(start) => *result = Attempt::Untimed { start },
-            None => {
-                let mode = if has_blocks { AttemptMode::Blocks } else { AttemptMode::Timed };
-                self.attempt_in_place(permits, mode, time, result);
-            }
+            None => self.attempt_in_place(permits, has_blocks, time, result),
         }
     }
 }
@@ -127,20 +125,6 @@ impl<P: SinglePolicy> Successors<P> {
                 return Some(node);
             }
             self.version.fetch_add(0, Acquire);
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn attempt_on_newest(
-        &self,
-        permits: u64,
-        mode: AttemptMode<'_, P>,
-        time: impl Fn() -> u64,
-        result: &mut Attempt,
-    ) {
-        if let Some(node) = self.load_newest() {
-            node.attempt_in_place(permits, mode, &time, result);
         }
     }
 }
@@ -209,16 +193,38 @@ impl<P: SinglePolicy> Generations<P> {
         time: impl Fn() -> u64,
         result: &mut Attempt,
     ) {
-        crate::state::mark_cold();
-        let Some(successors) = self.successors.get() else { return };
-        match (successors.cache_key, mode) {
-            (Some(key), AttemptMode::Timed | AttemptMode::Blocks) => {
-                let has_blocks = matches!(mode, AttemptMode::Blocks);
-                with_cached(key, |cached| {
-                    cached.attempt_request(permits, has_blocks, &time, result)
-                });
-            }
-            _ => successors.attempt_on_newest(permits, mode, time, result),
+        match mode {
+            // Beside an untimed grant, even one more call counts.
+            AttemptMode::Blocks => self.attempt_on_cached(permits, true, time, result),
+            _ => self.attempt_out_of_line(permits, mode, time, result),
+        }
+    }
+
+    #[inline(always)]
+    fn attempt_on_cached(
+        &self,
+        permits: u64,
+        has_blocks: bool,
+        time: impl Fn() -> u64,
+        result: &mut Attempt,
+    ) {
+        if let Some(key) = self.successors.get().and_then(|successors| successors.cache_key) {
+            with_cached(key, |cached| cached.attempt_request(permits, has_blocks, &time, result));
+        }
+    }
+
+    #[inline(never)]
+    fn attempt_out_of_line(
+        &self,
+        permits: u64,
+        mode: AttemptMode<'_, P>,
+        time: impl Fn() -> u64,
+        result: &mut Attempt,
+    ) {
+        if self.is_cacheable {
+            self.attempt_on_cached(permits, false, time, result);
+        } else if let Some(node) = self.successors.get().and_then(Successors::load_newest) {
+            *result = node.generation.attempt_request(permits, mode, time);
         }
     }
 

@@ -28,7 +28,7 @@ use multi::Probe;
 use crate::algorithm::{Decision, QuotaStatus, ReadyTime, Request, Reservation};
 use crate::outcome::{Grant, NEVER, RECEIPT_BITS, UNKNOWN_RECEIPT};
 use crate::state::Retired;
-use crate::sync::{AtomicU64, const_fn};
+use crate::sync::{AtomicU64, const_fn, mark_cold};
 
 /// The most policies in a tuple.
 pub const MAX_MEMBERS: usize = 4;
@@ -177,42 +177,39 @@ impl<P: PolicyLayout> Store<P> {
     /// `sequence` was loaded before the reservation was made.
     #[inline(always)]
     fn create_grant(&self, reservation: Reservation, permits: u64, sequence: u64) -> Grant {
-        let is_ordered = self.get_sequence() == sequence;
-        let receipt = if is_ordered { reservation.receipt } else { UNKNOWN_RECEIPT };
+        let mut receipt = reservation.receipt;
+        if self.get_sequence() != sequence {
+            mark_cold();
+            receipt = UNKNOWN_RECEIPT;
+        }
         let stamp = self.get_state_id().wrapping_add(sequence);
         Grant::new(stamp, reservation.due, reservation.delay, permits, receipt)
     }
 
-    /// When `request` could be served. It charges nothing.
+    /// As [`MemberStore::fits_now`](member::MemberStore::fits_now). A grant, unlike a refusal, may
+    /// rest on a timestamp from before the words were loaded.
+    #[inline(always)]
+    pub fn fits_now(&self, permits: u64, now: Option<u64>) -> bool {
+        self.get_pause_end() <= now.unwrap_or(0) && P::fits_now(&self.members, permits, now)
+    }
+
+    /// When `permits` could be served. It charges nothing.
     #[inline(always)]
     pub fn probe_request(
         &self,
-        request: Request,
-        time: impl Fn() -> u64 + Copy,
+        permits: u64,
+        max_wait: u64,
+        time: impl Fn() -> u64,
     ) -> Result<Probe, Retired> {
-        let not_before = self.get_pause_end();
-        if request.opens_blocks
-            && not_before == 0
-            && P::fits_now(&self.members, request.permits, None)
-        {
-            return Ok(Probe::ready(None));
+        let now = Some(time());
+        if self.fits_now(permits, now) {
+            return Ok(Probe::ready(now));
         }
-        self.probe_members(&Request { not_before, ..request }, time)
-    }
-
-    #[inline(always)]
-    fn probe_members(
-        &self,
-        request: &Request,
-        time: impl Fn() -> u64 + Copy,
-    ) -> Result<Probe, Retired> {
-        // A grant, unlike a refusal, may rest on a timestamp from before the words were loaded.
-        let now = request.get_time(time);
-        let is_plain = request.not_before <= now && !request.is_divisible;
-        if is_plain && P::fits_now(&self.members, request.permits, Some(now)) {
-            return Ok(Probe::ready(Some(now)));
-        }
-        self.compute_wait(*request, &{ time })
+        let request =
+            Request { not_before: self.get_pause_end(), ..Request::new(permits, max_wait) };
+        // Rebuilt, so that the result above need not share the call's memory.
+        let Probe { now, wait, is_admitted } = self.compute_wait(request, &time)?;
+        Ok(Probe { now, wait, is_admitted })
     }
 
     /// Also records a refusal in each member whose own wait is too long.

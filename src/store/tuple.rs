@@ -30,7 +30,13 @@ impl<P: PolicyLayout, T: Fn() -> u64 + Copy> Participants for TupleRequest<'_, P
     #[inline(always)]
     fn probe_request(&mut self) -> Result<Probe, Retired> {
         let sequence = self.store.get_sequence();
-        let probe = self.store.probe_members(&self.request, self.time)?;
+        let now = self.request.get_time(self.time);
+        let is_plain = self.request.not_before <= now && !self.request.is_divisible;
+        let probe =
+            match is_plain && P::fits_now(&self.store.members, self.request.permits, Some(now)) {
+                true => Probe::ready(Some(now)),
+                false => self.store.compute_wait(self.request, &{ self.time })?,
+            };
         (self.sequence, self.now, self.reservation.receipt) = (sequence, probe.now.unwrap_or(0), 0);
         Ok(probe)
     }

@@ -11,7 +11,7 @@ use atomic_limiter::http::{Builder, Headers, Key, RateLimitLayer, Rule};
 use atomic_limiter::*;
 use axum::http::{Request, Response};
 use benches::harness::poll_once;
-use benches::peers::{EXHAUSTED_RATE, UNREACHED_RATE, to_quota};
+use benches::peers::{EXHAUSTED_RATE, FAST_BUCKET, SLOW_BUCKET, UNREACHED_RATE, to_quota};
 use tower::{Layer, Service};
 
 /// Advances 10 ns with each reading, so that every run takes the same branches.
@@ -29,6 +29,35 @@ impl Clock for SteppingClock {
 
 impl Timer for SteppingClock {
     async fn sleep_until(&self, _: u64) {}
+}
+
+/// A [`SteppingClock`] that allows untimed grants.
+#[derive(Default)]
+struct CoarseClock(SteppingClock);
+
+impl Clock for CoarseClock {
+    #[inline]
+    fn now_nanos(&self) -> u64 {
+        self.0.now_nanos()
+    }
+
+    #[inline]
+    fn get_resolution(&self) -> Duration {
+        DefaultClock.get_resolution()
+    }
+}
+
+impl Timer for CoarseClock {
+    async fn sleep_until(&self, _: u64) {}
+}
+
+fn create_untimed<P: Policy>(policy: P) -> Limiter<P, CoarseClock> {
+    Limiter::with_clock(policy, CoarseClock::default())
+}
+
+fn repeat_untimed<P: Policy>(call_count: u64, policy: P) {
+    let limiter = create_untimed(policy);
+    repeat_call(call_count, || black_box(&limiter).try_acquire());
 }
 
 #[inline(never)]
@@ -91,13 +120,32 @@ fn repeat_requests(
 }
 
 const WINDOW: SlidingWindow = SlidingWindow::new(Rate::new(1_000, Duration::from_micros(1)));
-const BUCKET: TokenBucket = TokenBucket::new(UNREACHED_RATE);
+const BUCKET: TokenBucket = FAST_BUCKET;
 
 type Case = (&'static str, fn(u64));
 
 const CASES: &[Case] = &[
     ("token-granted", |count| repeat_direct(count, BUCKET)),
     ("token-refused", |count| repeat_direct(count, TokenBucket::new(EXHAUSTED_RATE))),
+    ("untimed-granted", |count| repeat_untimed(count, BUCKET)),
+    ("untimed-short-blocks", |count| {
+        repeat_untimed(count, TokenBucket::new(Rate::per_second(1_000_000)))
+    }),
+    ("untimed-slow-rate", |count| repeat_untimed(count, SLOW_BUCKET)),
+    ("untimed-any-policy", |count| repeat_untimed(count, AnyPolicy::from(BUCKET))),
+    ("untimed-changed", |count| {
+        let limiter = create_untimed(BUCKET.with_burst(1 << 30));
+        limiter.set_policy(BUCKET);
+        repeat_call(count, || black_box(&limiter).try_acquire());
+    }),
+    ("untimed-acquire", |count| {
+        let limiter = create_untimed(BUCKET);
+        repeat_call(count, || poll_once(black_box(&limiter).acquire(1)));
+    }),
+    ("untimed-all", |count| {
+        let [first, second] = [BUCKET; 2].map(create_untimed);
+        repeat_call(count, || try_acquire_all([(black_box(&first), 1), (black_box(&second), 1)]));
+    }),
     ("leaky-granted", |count| repeat_direct(count, LeakyBucket::new(UNREACHED_RATE))),
     ("leaky-refused", |count| repeat_direct(count, LeakyBucket::new(EXHAUSTED_RATE))),
     ("bursty-granted", |count| repeat_direct(count, SmoothBursty::new(UNREACHED_RATE))),
@@ -158,6 +206,9 @@ const CASES: &[Case] = &[
     ("http-two-rules", |count| {
         let rules = [Key::global(), Key::ip()].map(|key| Rule::new("/**", BUCKET).key(key));
         repeat_rules(count, rules, Headers::Ietf)
+    }),
+    ("http-window", |count| {
+        repeat_rules(count, [Rule::new("/**", WINDOW).key(Key::ip())], Headers::None)
     }),
     ("http-global", |count| repeat_http(count, Key::global(), Headers::None)),
     ("http-ip-fields", |count| repeat_http(count, Key::ip(), Headers::Ietf)),
