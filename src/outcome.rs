@@ -64,12 +64,15 @@ impl Grant {
         Self { stamp, due, delay, amount }
     }
 
-    /// A grant for `permits` of this one's.
+    /// Moves `permits` of this grant's to a new one. It is inlined, since a call would keep a joint
+    /// request's limiters in memory, and its calls on them virtual.
     #[cfg(feature = "std")]
-    #[inline]
-    pub(crate) fn split_permits(&self, permits: u64) -> Self {
-        debug_assert!(permits <= self.get_permits());
-        Self::new(self.stamp, self.due, self.delay, permits, self.get_receipt())
+    #[inline(always)]
+    pub(crate) fn split_off(&mut self, permits: u64) -> Self {
+        let (Self { stamp, due, delay, .. }, receipt) = (&*self, self.get_receipt());
+        let part = Self::new(*stamp, *due, *delay, permits, receipt);
+        *self = Self::new(*stamp, *due, *delay, self.get_permits() - permits, receipt);
+        part
     }
 
     /// How many permits were granted. [`Grant`] has an example.

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use crate::RateLimiter;
+use crate::algorithm::Request;
 use crate::limiter::erased::{get_limit, get_timed_store};
-pub use crate::limiter::waiting::PermitWait;
-use crate::limiter::waiting::wait_for_grant;
+use crate::limiter::waiting::try_bypass_queue;
 use crate::outcome::{Denied, Grant, NEVER};
+pub use crate::wait::waiter::PermitWait;
+use crate::wait::waiter::wait_for_grant;
 
 impl<'a> PermitWait<'a> {
     #[inline(always)]
@@ -17,10 +19,17 @@ impl<'a> PermitWait<'a> {
         permits: u64,
         context: &mut Context<'_>,
     ) -> Poll<Result<Grant, Denied>> {
-        self.poll_grant(get_limit(limiter), permits, context, || {
-            let limiter = Arc::clone(limiter);
-            Box::pin(async move { wait_for_grant(get_timed_store(&limiter), permits, NEVER).await })
-        })
+        self.poll_grant(
+            context,
+            #[inline(always)]
+            || try_bypass_queue(get_limit(limiter), Request::new(permits, 0)),
+            || {
+                let limiter = Arc::clone(limiter);
+                Box::pin(
+                    async move { wait_for_grant(get_timed_store(&limiter), permits, NEVER).await },
+                )
+            },
+        )
     }
 
     /// Waits for one permit. While a leaky bucket's queue is full, it sleeps and tries again.

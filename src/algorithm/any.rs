@@ -1,13 +1,11 @@
 //! An algorithm that is chosen at run time, and how one's state becomes another's.
 
-use core::ops::RangeInclusive;
-
 use super::gcra::Gcra;
 use super::ledger::BucketLedger;
 use super::sliding_log::{Ring, SlidingLog};
 use super::warm_up::{WarmUp, WarmUpState};
 use super::{
-    Algorithm, Balance, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime, Refund,
+    Algorithm, Balance, Change, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime, Refund,
     RefundOutcome, Request, Times,
 };
 use crate::rate::Rate;
@@ -207,20 +205,19 @@ impl Algorithm for AnyAlgorithm {
         }
     }
 
-    fn record_change(
-        &self,
-        ledger: &mut BucketLedger,
-        word: u64,
-        now: u64,
-        sequences: RangeInclusive<u64>,
-    ) {
+    fn record_change(&self, ledger: &mut BucketLedger, change: Change) {
         if let Self::Gcra(gcra) = self {
-            gcra.record_change(ledger, word, now, sequences);
+            gcra.record_change(ledger, change);
         }
     }
 
-    fn record_refusal(&self, observed: &mut ObservedState<'_>) -> Result<(), UpdateError> {
-        if let Self::WarmUp(warm_up) = self { warm_up.record_refusal(observed) } else { Ok(()) }
+    fn record_refusal(
+        &self,
+        state: &AnyState,
+        observed: &mut ObservedState<'_>,
+        now: u64,
+    ) -> Result<(), UpdateError> {
+        dispatch!(self, state, |algorithm, state| algorithm.record_refusal(state, observed, now))
     }
 
     fn get_heap_bytes(state: &AnyState) -> usize {

@@ -19,68 +19,154 @@
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::gcra::Gcra;
+use crate::state::{AtomicState, ObservedState, UpdateError, back_off};
 use crate::sync::{AtomicU64, const_fn};
 
-pub struct Block {
+/// The spin hints of a backoff. An untimed grant takes a third of the time of a timed one.
+pub const UNTIMED_BACKOFF: u32 = 12;
+
+/// What lies beside a bucket's word. Both are loaded after the word, and whoever relied on them
+/// swapped the word after that. So the word's own ordering makes them as new as it needs.
+pub struct BlockState {
     /// 0 until the first block.
     end: AtomicU64,
     floor: AtomicU64,
 }
 
-// `end` and `floor` are loaded after the word, and whoever relied on them swapped the word after
-// that. So the word's own ordering makes them at least as new as it needs.
-impl Block {
+impl BlockState {
     const_fn! {
         pub const fn new() -> Self {
             Self { end: AtomicU64::new(0), floor: AtomicU64::new(0) }
         }
     }
+}
 
-    /// Pairs with the swap in `open_block`, so that the store's ID is visible.
+/// What the block did for a request.
+pub enum BlockOutcome {
+    /// The charge starts at this position.
+    Granted {
+        start: u64,
+    },
+    /// The word is inside the block, which has no room for the request.
+    Exhausted,
+    Conflict,
+    Outside,
+}
+
+/// A bucket's current block.
+#[derive(Clone, Copy)]
+pub struct Block<'a> {
+    pub state: &'a BlockState,
+    pub gcra: &'a Gcra,
+}
+
+impl Block<'_> {
+    /// Pairs with the swap in `replace_end`, so that the store's ID is visible.
     #[inline(always)]
-    pub fn load_end(&self) -> u64 {
-        self.end.load(Acquire)
+    fn load_end(self) -> u64 {
+        self.state.end.load(Acquire)
     }
 
     /// The word after an untimed grant of `permits`, if the block that ends at `end` has room.
     #[inline(always)]
-    pub fn find_room(&self, gcra: &Gcra, word: u64, end: u64, permits: u64) -> Option<u64> {
+    fn find_room(self, word: u64, end: u64, permits: u64) -> Option<u64> {
         // The sum does not overflow, since a word and a permit's cost are each below 2^63.
-        let cost = if permits == 1 { gcra.scale.interval } else { gcra.get_cost(permits).min(end) };
-        let next = word + cost;
-        (next < end && word >= self.floor.load(Relaxed)).then_some(next)
+        let cost = if permits == 1 {
+            self.gcra.scale.interval
+        } else {
+            self.gcra.get_cost(permits).min(end)
+        };
+        (word + cost < end && word >= self.state.floor.load(Relaxed)).then_some(word + cost)
+    }
+
+    #[inline(always)]
+    pub fn has_room(self, word: u64, permits: u64) -> bool {
+        self.find_room(word, self.load_end(), permits).is_some()
     }
 
     /// How many positions of the block `word` has used, if it is inside.
     #[inline]
-    pub fn get_used_length(&self, gcra: &Gcra, word: u64) -> Option<u64> {
+    pub fn get_used_length(self, word: u64) -> Option<u64> {
         let room = self.load_end().checked_sub(word).filter(|room| *room > 0)?;
-        gcra.get_block_length().checked_sub(room)
+        self.gcra.get_block_length().checked_sub(room)
+    }
+
+    /// Step 1, for a `word` that a grant of `permits` has just left, and any past timestamp `now`.
+    #[inline(always)]
+    pub fn open_next(self, word: u64, permits: u64, now: u64) {
+        if self.gcra.opens_block(permits) {
+            self.replace_end(word, now);
+        }
+    }
+
+    #[inline(never)]
+    fn replace_end(self, word: u64, now: u64) {
+        let (BlockState { end, floor }, gcra) = (self.state, self.gcra);
+        let (last_end, next_end) = (end.load(Relaxed), word + gcra.get_block_length());
+        if word >= last_end.max(floor.load(Relaxed))
+            && next_end <= gcra.get_position(now) + gcra.burst_tolerance
+        {
+            // A failure means that another thread has opened one.
+            let _ = end.compare_exchange(last_end, next_end, Release, Relaxed);
+        }
+    }
+
+    /// Step 2: one attempt.
+    #[inline(always)]
+    pub fn attempt_grant(self, observed: &mut ObservedState<'_>, permits: u64) -> BlockOutcome {
+        let (word, end) = (observed.get_value(), self.load_end());
+        if word >= end {
+            return BlockOutcome::Outside;
+        }
+        match self.find_room(word, end, permits) {
+            Some(next) if observed.swap_state(next).is_ok() => {
+                BlockOutcome::Granted { start: word }
+            }
+            Some(_) => BlockOutcome::Conflict,
+            None if end - word <= self.gcra.get_block_length() => BlockOutcome::Exhausted,
+            None => BlockOutcome::Outside,
+        }
+    }
+
+    /// Step 2 after a conflict. Returns where the charge starts, unless the block runs out.
+    #[cold]
+    #[inline(never)]
+    pub fn retry_grant(self, word: &AtomicState, permits: u64) -> Option<u64> {
+        back_off(UNTIMED_BACKOFF);
+        loop {
+            match self.attempt_grant(&mut word.load_state().ok()?, permits) {
+                BlockOutcome::Granted { start } => return Some(start),
+                BlockOutcome::Conflict => {}
+                BlockOutcome::Exhausted | BlockOutcome::Outside => return None,
+            }
+        }
     }
 
     /// Step 3, for a timestamp `now` from after the load of `word`.
     #[inline]
-    pub fn add_untimed_charge(&self, gcra: &Gcra, word: u64, now: u64) -> u64 {
-        self.get_used_length(gcra, word)
-            .map_or(word, |used| word.max(gcra.get_position(now) + used))
+    pub fn add_untimed_charge(self, word: u64, now: u64) -> u64 {
+        self.get_used_length(word).map_or(word, |used| word.max(self.gcra.get_position(now) + used))
     }
 
-    /// Step 1, for a `word` that a grant has just left, and any timestamp `now` that has passed.
-    #[inline(never)]
-    pub fn open_block(&self, gcra: &Gcra, word: u64, now: u64) {
-        let (end, next_end) = (self.end.load(Relaxed), word + gcra.get_block_length());
-        if word >= end.max(self.floor.load(Relaxed))
-            && next_end <= gcra.get_position(now) + gcra.burst_tolerance
-        {
-            // A failure means that another thread has opened one.
-            let _ = self.end.compare_exchange(end, next_end, Release, Relaxed);
+    /// Step 3 as a write of its own. Returns the time by which no overcharge is left, or 0.
+    pub fn write_untimed_charge(
+        self,
+        observed: &mut ObservedState<'_>,
+        now: u64,
+    ) -> Result<u64, UpdateError> {
+        let word = observed.get_value();
+        match self.add_untimed_charge(word, now) {
+            charged if charged == word => Ok(0),
+            charged => observed
+                .swap_state(charged)
+                .map(|()| now + self.gcra.get_added_time(word, charged, now)),
         }
     }
 
     /// Before a refund lowers `word`. The caller holds the settlement lock.
-    pub fn raise_floor(&self, gcra: &Gcra, word: u64) {
-        if gcra.get_block_length() > 0 {
-            self.floor.fetch_max(word, Relaxed);
+    pub fn raise_floor(self, word: u64) {
+        if self.gcra.get_block_length() > 0 {
+            self.state.floor.fetch_max(word, Relaxed);
         }
     }
 }

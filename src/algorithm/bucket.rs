@@ -1,12 +1,10 @@
 //! A bucket's operations on its word: the arithmetic of [`Gcra`], with the refunds of its ledger.
 
-use core::ops::RangeInclusive;
-
 use super::gcra::{BucketKind, Gcra};
 use super::ledger::BucketLedger;
 use super::scale::LAST_POSITION;
 use super::{
-    Algorithm, Balance, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime, Refund,
+    Algorithm, Balance, Change, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime, Refund,
     RefundOutcome, Request, Reservation, Times,
 };
 use crate::outcome::{Denied, NEVER};
@@ -173,14 +171,8 @@ impl Algorithm for Gcra {
         (self.convert_arrival_time(word, now, next), ())
     }
 
-    fn record_change(
-        &self,
-        ledger: &mut BucketLedger,
-        word: u64,
-        now: u64,
-        sequences: RangeInclusive<u64>,
-    ) {
-        ledger.record_policy_change(*self, word, now, sequences);
+    fn record_change(&self, ledger: &mut BucketLedger, change: Change) {
+        ledger.record_policy_change(*self, change.word, change.changed_at, change.sequences);
     }
 
     fn keeps_grants(&self, next: &Self) -> bool {

@@ -1,7 +1,7 @@
 //! Given this state and this time, what is granted?
 //!
 //! An algorithm is arithmetic on one atomic word and the state beside it. Each method is one
-//! attempt on one observed value; the store owns the retries, the clock and the locks. Times are
+//! attempt on one observed value; `retry.rs` repeats it, and the store owns the clock and the locks. Times are
 //! nanoseconds on the limiter's timeline.
 
 // `no_std` and direct-only builds use a part of this interface, and these files have no `cfg`.
@@ -12,6 +12,7 @@ pub mod block;
 mod bucket;
 pub mod gcra;
 pub mod ledger;
+pub mod retry;
 mod scale;
 pub mod sliding_log;
 pub mod warm_up;
@@ -38,6 +39,8 @@ pub struct Request {
     pub not_before: u64,
     /// A time to decide at, in place of a new reading of the clock.
     pub as_of: Option<u64>,
+    /// The timestamp of an attempt at this request that has lost a race.
+    pub conflict_timestamp: Option<u64>,
     /// Grant only what as many single requests would get, even where the next caller pays.
     pub is_divisible: bool,
     /// Whether a grant may open a [block](block) of untimed grants.
@@ -52,9 +55,16 @@ impl Request {
             max_wait,
             not_before: 0,
             as_of: None,
+            conflict_timestamp: None,
             is_divisible: false,
             opens_blocks: false,
         }
+    }
+
+    /// The request of a fast path that has not decided it.
+    #[inline(always)]
+    pub const fn retry(permits: u64, conflict_timestamp: Option<u64>) -> Self {
+        Self { conflict_timestamp, ..Self::new(permits, 0) }
     }
 
     #[inline(always)]
@@ -66,7 +76,7 @@ impl Request {
     #[inline(always)]
     pub const fn delay_by(self, now: u64, wait: u64) -> Self {
         let not_before = if wait == 0 { 0 } else { now.saturating_add(wait) };
-        Self { max_wait: wait, not_before, as_of: Some(now), ..self }
+        Self { max_wait: wait, not_before, as_of: Some(now), conflict_timestamp: None, ..self }
     }
 
     /// Whether the permits say it all, so that a fast path can decide it.
@@ -116,6 +126,15 @@ pub enum RefundOutcome {
     Restored,
     /// Only a migration with this edit can restore the permits.
     NeedsMigration(Edit),
+}
+
+/// A change of parameters, from the ones that it is recorded on.
+pub struct Change {
+    /// The word's last value.
+    pub word: u64,
+    pub changed_at: u64,
+    /// A grant with one of these sequence numbers raced the change.
+    pub sequences: RangeInclusive<u64>,
 }
 
 /// What a migration changes, besides the parameters.
@@ -350,19 +369,15 @@ pub trait Algorithm: Copy + Send + Sync + 'static {
         true
     }
 
-    /// Records that these parameters were replaced at `now`, with the word at `word`, during the
-    /// range of `sequences`.
-    fn record_change(
-        &self,
-        _: &mut Self::Ledger,
-        _word: u64,
-        _now: u64,
-        _sequences: RangeInclusive<u64>,
-    ) {
-    }
+    fn record_change(&self, _: &mut Self::Ledger, _: Change) {}
 
-    /// Records that a request was refused because of this state's ready time.
-    fn record_refusal(&self, _: &mut ObservedState<'_>) -> Result<(), UpdateError> {
+    /// Records that a request was refused at `now`, if this state could not have served it then.
+    fn record_refusal(
+        &self,
+        _: &Self::State,
+        _: &mut ObservedState<'_>,
+        _now: u64,
+    ) -> Result<(), UpdateError> {
         Ok(())
     }
 

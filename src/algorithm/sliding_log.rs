@@ -415,8 +415,8 @@ impl Algorithm for SlidingLog {
         let QuotaStatus { limit, remaining, reset_at, .. } = self.get_status(ring, word, now);
         // Expiries are rounded up to a tick.
         let last_due = reset_at.saturating_sub(self.rate.period + ring.tick - 1);
-        let permits = if last_due > now { 0 } else { remaining };
-        Balance { permits, at: last_due.max(now), used_permits: limit - permits }
+        let at = if remaining == 0 { last_due.max(now) } else { now };
+        Balance { permits: remaining, at, used_permits: limit - remaining }
     }
 
     fn migrate_state(

@@ -141,6 +141,14 @@ impl WarmUpState {
     }
 }
 
+#[inline]
+fn set_refused_flag(observed: &mut ObservedState<'_>) -> Result<(), UpdateError> {
+    match observed.get_value() {
+        word if word & (REFUSED | SEALED) == 0 => observed.swap_state(word | REFUSED),
+        _ => observed.validate_read(),
+    }
+}
+
 /// Times and counts are below 2^63, where the signed conversions are single instructions.
 #[inline]
 fn to_float(value: u64) -> f64 {
@@ -279,7 +287,7 @@ impl WarmUp {
         let is_payable = now.max(earliest) <= END && request.permits <= self.max_permits;
         let ready_at = if is_payable { free_at.max(request.not_before) } else { NEVER };
         if let Err(denied) = ReadyTime::new(ready_at).check_wait(now, request.max_wait) {
-            return self.record_refusal(observed).map(|()| Err(denied));
+            return set_refused_flag(observed).map(|()| Err(denied));
         }
         let word = observed.get_value();
         if (free_at + 1..=COUNT).contains(&earliest)
@@ -452,11 +460,13 @@ impl Algorithm for WarmUp {
         WarmUpState::new(start.min(END + 1), warmth, word & REFUSED)
     }
 
-    #[inline]
-    fn record_refusal(&self, observed: &mut ObservedState<'_>) -> Result<(), UpdateError> {
-        match observed.get_value() {
-            word if word & (REFUSED | SEALED) == 0 => observed.swap_state(word | REFUSED),
-            _ => observed.validate_read(),
-        }
+    fn record_refusal(
+        &self,
+        state: &WarmUpState,
+        observed: &mut ObservedState<'_>,
+        now: u64,
+    ) -> Result<(), UpdateError> {
+        let is_busy = self.get_free_time(state.load_period(observed.get_value())) > now;
+        if is_busy { set_refused_flag(observed) } else { Ok(()) }
     }
 }

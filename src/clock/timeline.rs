@@ -30,6 +30,12 @@ impl<C: Clock> Timeline<C> {
     }
 
     #[inline(always)]
+    pub fn get_reader(&self) -> impl Fn() -> u64 + Copy {
+        #[inline(always)]
+        move || self.read_time()
+    }
+
+    #[inline(always)]
     pub fn get_resolution(&self) -> u64 {
         crate::outcome::to_nanos(self.clock.get_resolution())
     }

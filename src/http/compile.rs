@@ -26,7 +26,7 @@ use crate::algorithm::gcra::BucketKind;
 use crate::error::ConfigError;
 use crate::limiter::limit::{Limit, charge_permits};
 use crate::rate::text::get_excerpt;
-use crate::store::layout::PolicyLayout;
+use crate::store::PolicyLayout;
 use crate::sync::lock_mutex;
 
 /// The number that exempt patterns match with. Rules' patterns match with their index.

@@ -15,7 +15,7 @@ use super::path_variants::{collect_variants, is_plain};
 use super::pattern::{Matches, Patterns};
 use super::rule::KeyKind;
 use crate::algorithm::QuotaStatus;
-use crate::limiter::multi::{Charge, reserve_charges, wait_for_charges};
+use crate::limiter::multi::{Charge, collect_grants, reserve_charges, wait_for_charges};
 use crate::outcome::{Denied, Grant};
 use crate::wait::QueueStore;
 
@@ -314,13 +314,12 @@ impl CompiledRules {
             return self.decide_remotely(charges, &members).await;
         }
         let handles: Vec<_> = members.iter().map(MemberCharge::select_local).collect();
-        let requests: Vec<_> = (members.iter().zip(&handles))
-            .map(|(member, handle)| {
-                (handle as _, member.charge.permits, member.rule.source.max_wait)
-            })
+        let mut waiting: Vec<_> = (members.iter().zip(&handles))
+            .map(|(member, handle)| Charge::new((handle, member.charge.permits)))
             .collect();
-        match wait_for_charges(&requests).await {
-            Ok(grants) => {
+        match wait_for_charges(&mut waiting, |index| members[index].rule.source.max_wait).await {
+            Ok(()) => {
+                let grants = collect_grants(waiting);
                 let delay = grants.iter().map(|grant| grant.delay).max().unwrap_or(0);
                 self.admit_locally(
                     charges,
@@ -363,7 +362,7 @@ fn reserve_local_members(
     members.iter().for_each(|member| handles.push(member.select_local()));
     let mut charges = SmallVec::<[_; 3]>::new();
     for (member, handle) in members.iter().zip(&handles) {
-        charges.push(Charge::new(handle, member.charge.permits));
+        charges.push(Charge::new((handle, member.charge.permits)));
     }
     reserve_charges(&mut charges, max_wait)?;
     for charge in &mut charges {

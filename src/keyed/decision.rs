@@ -11,6 +11,7 @@ use super::entry::{KeyEntry, PINNED_POLICY, SUPPLIED_POLICY};
 use super::shard::ShardTable;
 use super::table::{NewState, ShardGuard};
 use crate::algorithm::gcra::Gcra;
+use crate::algorithm::retry::DecisionState;
 use crate::algorithm::{Algorithm, Request, Reservation, Times};
 use crate::clock::Clock;
 #[cfg(feature = "http")]
@@ -18,8 +19,7 @@ use crate::limiter::limit::Limit;
 use crate::outcome::{Denied, Grant};
 use crate::policy::Policy;
 use crate::state::{AtomicState, Retired, UpdateError};
-use crate::store::ReadTime;
-use crate::store::generation::{Attempt, AttemptMode, reserve_with_retries};
+use crate::store::{Attempt, AttemptMode, ReadTime};
 
 impl<K, Q, P, C, S> KeyHandle<'_, K, Q, P, C, S>
 where
@@ -68,7 +68,7 @@ where
         if shard.find_slot(self.hash, self.key).is_none() {
             let entry =
                 shard.create_entry((self.hash, self.key), self.policy.as_ref(), now, &debts);
-            let pause = crate::store::settlement::Adjustment::Pause { duration: paused_for };
+            let pause = crate::store::Adjustment::Pause { duration: paused_for };
             let _never_evicted = entry.store.apply_adjustment(pause, &|| now);
             shard.insert_key(self.hash, self.key.to_owned(), NewState::Boxed(Arc::new(entry)), now);
         }
@@ -140,7 +140,7 @@ where
             }
         }
         // A copy, so that the handle itself can stay in registers.
-        { *self }.reserve_on_slow_path(Request::new(permits, 0), conflict_timestamp, has_slot)
+        { *self }.reserve_on_slow_path(Request::retry(permits, conflict_timestamp), has_slot)
     }
 
     /// An inline key with an entry is rare, unless its caller supplies a policy.
@@ -206,30 +206,28 @@ where
     #[inline(never)]
     pub(super) fn reserve_on_slow_path(
         &self,
-        request: Request,
-        mut conflict_timestamp: Option<u64>,
+        mut request: Request,
         has_slot: bool,
     ) -> Result<Grant, Denied> {
         if request.permits == 0 {
-            return self.read_store(|store, time| store.try_reserve(request, None, time));
+            return self.read_store(|store, time| store.try_reserve(request, time));
         }
-        let last_time = Cell::new(request.as_of.or(conflict_timestamp).unwrap_or(0));
+        let last_time = Cell::new(request.as_of.or(request.conflict_timestamp).unwrap_or(0));
         let time = self.record_time(&last_time);
-        let mut grown_entry = None;
+        // Only the first word that is found can have been the one of the conflict.
+        let (mut conflict_timestamp, mut grown_entry) = (request.conflict_timestamp.take(), None);
         let attempt = |table: &ShardTable<K, P>, index, word: &AtomicState| {
             if let Some(gcra) = table.default.policy.as_gcra() {
                 let sequence = table.sequence.load(Relaxed);
                 if !self.accepts_default(&table.default.policy) && word.load_state().is_ok() {
                     return None;
                 }
-                match reserve_with_retries(
-                    (gcra, word, &()),
-                    None,
-                    request,
-                    conflict_timestamp.take(),
-                    None,
-                    time,
-                ) {
+                match (DecisionState { algorithm: gcra, word, state: &(), block: None })
+                    .reserve_with_retries(
+                        Request { conflict_timestamp: conflict_timestamp.take(), ..request },
+                        None,
+                        time,
+                    ) {
                     Ok(decision) => {
                         return Some(decision.map(|reservation| {
                             self.create_inline_grant(reservation, request.permits, sequence)
@@ -241,7 +239,7 @@ where
             }
             let entry =
                 table.get_entry(index).filter(|entry| self.accepts_entry(entry, true, &time))?;
-            let decision = entry.store.try_reserve(request, None, &time).ok()?;
+            let decision = entry.store.try_reserve(request, &time).ok()?;
             grown_entry = entry.has_uncounted_migrations().then(|| Arc::clone(entry));
             Some(decision)
         };
@@ -277,8 +275,8 @@ where
             }
             let word =
                 slot.as_ref().map_or(&new_word, |(table, index)| table.slots.get_word(*index));
-            if let Ok(decision) =
-                reserve_with_retries((gcra, word, &()), None, request, None, None, time)
+            if let Ok(decision) = (DecisionState { algorithm: gcra, word, state: &(), block: None })
+                .reserve_with_retries(request, None, time)
             {
                 let grant = self.create_inline_grant(decision?, request.permits, shard.sequence);
                 if let (None, Ok(observed)) = (&slot, new_word.load_state()) {
@@ -292,7 +290,7 @@ where
                 return Ok(grant);
             }
         }
-        let operation = |entry: &KeyEntry<P>| entry.store.try_reserve(request, None, time);
+        let operation = |entry: &KeyEntry<P>| entry.store.try_reserve(request, time);
         self.run_locked(shard, true, now, operation, Result::is_ok)
     }
 

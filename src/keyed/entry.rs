@@ -5,8 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::algorithm::{Debt, Origin};
 use crate::policy::Policy;
-use crate::store::member::Member;
-use crate::store::{MAX_MEMBERS, Store};
+use crate::store::{MAX_MEMBERS, Member, Store};
 use crate::sync::AtomicU64;
 
 /// A debt for each member of a policy.

@@ -156,6 +156,12 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         let ledger_expiry = entry.map_or(0, |entry| entry.get_ledger_expiry(now));
         let had_only_default =
             entry.is_none_or(|entry| entry.had_only_version(self.default.version));
+        self.has_foreign_debts |= !is_reset
+            && get_repayment_time(debts) > now
+            && entry.is_some_and(|entry| {
+                entry.get_policy_version() != self.default.version
+                    || entry.store.get_pause_end() > now
+            });
         if is_reset || sequence.is_some() {
             self.advance_sequence(sequence.unwrap_or(0));
         }

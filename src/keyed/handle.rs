@@ -10,16 +10,14 @@ use super::entry::{Debts, KeyEntry, PINNED_POLICY};
 use super::shard::ShardTable;
 use super::{KeyHasher, KeyedLimiter};
 use crate::algorithm::{Algorithm, QuotaStatus, Request};
-use crate::clock::{Clock, DefaultClock, Timeline, Timer};
+use crate::clock::{Clock, DefaultClock, Timer};
 use crate::limiter::erased::implement_rate_limiter;
 use crate::limiter::implement_limiter_methods;
 use crate::limiter::limit::Limit;
 use crate::outcome::{Denied, Grant};
 use crate::policy::Policy;
 use crate::state::{AtomicState, Retired};
-use crate::store::multi::Probe;
-use crate::store::settlement::Adjustment;
-use crate::store::{ReadTime, Store};
+use crate::store::{Adjustment, Probe, ReadTime, Store};
 
 /// What an operation will do to a key's store.
 #[derive(Clone, Copy, PartialEq)]
@@ -98,10 +96,6 @@ where
     }
 
     implement_limiter_methods!(self, receiver: [], bounds: [K: Send + Sync, Q: Sync, S: Sync]);
-
-    pub(super) fn get_timeline(&self) -> &Timeline<C> {
-        &self.limiter.timeline
-    }
 
     pub(super) fn read_store<T>(
         &self,
@@ -184,7 +178,7 @@ where
     }
 
     fn try_reserve(&self, request: Request) -> Result<Grant, Denied> {
-        self.reserve_on_slow_path(request, None, true)
+        self.reserve_on_slow_path(request, true)
     }
 
     fn get_quota(&self) -> QuotaStatus {
@@ -231,12 +225,14 @@ where
                     let entry = table
                         .get_entry(index)
                         .filter(|entry| self.accepts_entry(entry, true, &time))?;
-                    entry.store.probe_request(permits, max_wait, time).ok()
+                    entry.store.probe_request(&Request::new(permits, max_wait), time).ok()
                 }
             };
         let probe = self.limiter.table.with_slot(self.hash, self.key, probe_slot);
         probe.unwrap_or_else(|| {
-            self.read_store(|store, time| store.probe_request(permits, max_wait, time))
+            self.read_store(|store, time| {
+                store.probe_request(&Request::new(permits, max_wait), time)
+            })
         })
     }
 
@@ -266,6 +262,7 @@ implement_rate_limiter! {
     [K, Q, P, C, S] KeyHandle<'_, K, Q, P, C, S>
     where [K: Hash + Eq + Clone + Borrow<Q>, Q: Hash + Eq + ToOwned<Owned = K> + ?Sized, P: Policy, C: Clock, S: BuildHasher,]
     timed [K: Send + Sync, Q: Sync, C: Timer, S: Sync,]
+    timeline: self.limiter.timeline;
 
     #[inline]
     fn has_waiters(&self) -> bool {

@@ -6,16 +6,14 @@ use std::sync::Arc;
 
 use super::{KeyHandle, KeyHasher, KeyedLimiter};
 use crate::algorithm::{QuotaStatus, Request};
-use crate::clock::{Clock, DefaultClock, Timeline, Timer};
+use crate::clock::{Clock, DefaultClock, Timer};
 use crate::limiter::erased::implement_rate_limiter;
 use crate::limiter::implement_limiter_methods;
 use crate::limiter::limit::Limit;
 use crate::outcome::{Denied, Grant};
 use crate::policy::Policy;
 use crate::state::Retired;
-use crate::store::multi::Probe;
-use crate::store::settlement::Adjustment;
-use crate::store::{ReadTime, Store};
+use crate::store::{Adjustment, Probe, ReadTime, Store};
 
 /// A [`KeyHandle`] that owns its key and shares its limiter, for a task, a layer or an
 /// [`AnyLimiter`](crate::AnyLimiter). It does not keep the key in the table.
@@ -64,10 +62,6 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> OwnedKeyHandle<K
         KeyHandle { limiter: &self.limiter, key: &self.key, hash: self.hash, policy: self.policy }
     }
 
-    fn get_timeline(&self) -> &Timeline<C> {
-        &self.limiter.timeline
-    }
-
     fn read_store<T>(&self, read: impl Fn(&Store<P>, ReadTime<'_>) -> Result<T, Retired>) -> T {
         self.to_handle().read_store(read)
     }
@@ -105,6 +99,7 @@ implement_rate_limiter! {
     [K, P, C, S] OwnedKeyHandle<K, P, C, S>
     where [K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher,]
     timed [K: Send + Sync, C: Timer + Send, S: Send + Sync,]
+    timeline: self.limiter.timeline;
 
     forward_to_handle! {
         fn has_waiters() -> bool;

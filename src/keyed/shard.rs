@@ -112,6 +112,8 @@ pub struct Shard<K, P: Policy> {
     /// The debts of keys that were evicted early, as maxima by hash. New keys start from them.
     overflow_debts: Vec<Debt>,
     overflow_expiry: u64,
+    /// Whether they include a pause, or a debt under a policy other than the default.
+    pub has_foreign_debts: bool,
     /// By key ID, for an inline key that was reset: its lowest valid sequence number, and until when that matters.
     resets: HashMap<u64, (u64, u64)>,
     min_sequence: u64,
@@ -133,6 +135,7 @@ impl<K, P: Policy> Shard<K, P> {
             evicted_until: 0,
             overflow_debts: Vec::new(),
             overflow_expiry: 0,
+            has_foreign_debts: false,
             resets: HashMap::new(),
             min_sequence: 0,
             recent_resets: VecDeque::new(),
@@ -193,8 +196,8 @@ impl<K, P: Policy> Shard<K, P> {
         }
     }
 
-    /// Raises each overflow debt to what it amounts to after the change from `previous` to the
-    /// default. None is lowered, since it may belong to a key with a policy of its own.
+    /// Converts each overflow debt from `previous` to the default. While some may be foreign, none
+    /// is lowered.
     fn convert_overflow_debts(&mut self, previous: &P, now: u64) {
         for cell in self.overflow_debts.chunks_mut(P::COUNT) {
             let mut debts = Debts::default();
@@ -202,7 +205,11 @@ impl<K, P: Policy> Shard<K, P> {
             let entry = KeyEntry::new(previous, 0, now, &debts, 1, 0);
             let _never_evicted = entry.store.set_policy(&self.default.policy, &|| now);
             for (debt, converted) in cell.iter_mut().zip(entry.get_debts(now)) {
-                *debt = debt.merge_with(converted, now);
+                *debt = if self.has_foreign_debts {
+                    debt.merge_with(converted, now)
+                } else {
+                    converted
+                };
                 self.overflow_expiry = self.overflow_expiry.max(debt.repaid_at);
             }
         }
@@ -267,7 +274,7 @@ impl<K, P: Policy> Shard<K, P> {
 
     pub fn remove_expired_records(&mut self, now: u64) {
         if self.overflow_expiry <= now && !self.overflow_debts.is_empty() {
-            self.overflow_debts = Vec::new();
+            (self.overflow_debts, self.has_foreign_debts) = (Vec::new(), false);
             self.evicted_until = self.evicted_until.max(self.overflow_expiry);
         }
         if !self.resets.is_empty() {

@@ -268,7 +268,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             return Arc::clone(entry);
         }
         let entry = Arc::new(self.create_entry(key, None, now, &Debts::default()));
-        let member = entry.store.iter_members().next().expect("a policy has a member");
+        let member = entry.store.get_first_member();
         self.attach_entry(table, index, Arc::clone(&entry));
         move_word(table.slots.get_word(index), |word| member.restore_word(Some(word)));
         entry

@@ -8,9 +8,11 @@ use std::time::Duration;
 use super::erased::{RateLimiter, Seal, SyncRateLimiter, forward_rate_limiter};
 use super::erased::{get_limit, get_timed_store};
 use super::limit::{Limit, charge_permits, pause_grants, reset_limit, settle_grant};
-use super::waiting::{PermitWait, wait_for_grant};
+use super::waiting::try_bypass_queue;
+use crate::algorithm::Request;
 use crate::outcome::{Denied, Grant, Status, to_nanos};
 use crate::wait::TimedStore;
+use crate::wait::waiter::{poll_budget, wait_for_grant};
 
 /// A [`Limiter`](crate::Limiter) or an owned key handle, whatever its policy and clock: what a
 /// library takes to accept any rate limiter. Clones share the limit.
@@ -71,10 +73,11 @@ impl AnyLimiter {
     /// # Errors
     /// As [`Limiter::acquire_timeout`](crate::Limiter::acquire_timeout).
     pub async fn acquire_timeout(&self, n: u64, timeout: Duration) -> Result<Grant, Denied> {
-        let mut wait = PermitWait::default();
-        let start_wait =
-            || Box::pin(wait_for_grant(get_timed_store(self), n, to_nanos(timeout))) as _;
-        poll_fn(|context| wait.poll_grant(get_limit(self), n, context, start_wait)).await
+        poll_fn(poll_budget).await;
+        match try_bypass_queue(get_limit(self), Request::new(n, 0)) {
+            Some(grant) => Ok(grant),
+            None => Box::pin(wait_for_grant(get_timed_store(self), n, to_nanos(timeout))).await,
+        }
     }
 
     /// How many single requests would pass now. Takes nothing.

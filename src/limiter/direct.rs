@@ -12,11 +12,9 @@ use crate::clock::{Clock, DefaultClock, Timeline};
 use crate::outcome::{Denied, Grant};
 use crate::policy::{ConstPolicy, Policy};
 use crate::state::Retired;
-use crate::store::generation::{Attempt, AttemptMode};
-use crate::store::member::MemberStore;
-use crate::store::multi::Probe;
-use crate::store::settlement::Adjustment;
-use crate::store::{ReadTime, Store, create_state_id};
+use crate::store::{
+    Adjustment, Attempt, AttemptMode, MemberStore, Probe, ReadTime, Store, create_state_id,
+};
 use crate::sync::const_fn;
 #[cfg(feature = "std")]
 use crate::wait::queue::WaitQueue;
@@ -118,28 +116,8 @@ impl<P: Policy, C: Clock> Limiter<P, C> {
 
     /// It takes scalars, so that the fast path need not build a request in memory.
     #[inline(never)]
-    fn retry_request(
-        &self,
-        permits: u64,
-        conflict_timestamp: Option<u64>,
-    ) -> Result<Grant, Denied> {
-        self.reserve_on_slow_path(Request::new(permits, 0), conflict_timestamp)
-    }
-
-    #[inline]
-    fn reserve_on_slow_path(
-        &self,
-        request: Request,
-        conflict_timestamp: Option<u64>,
-    ) -> Result<Grant, Denied> {
-        let request = Request { opens_blocks: self.has_blocks(), ..request };
-        let mut grant =
-            self.read_store(|store, time| store.try_reserve(request, conflict_timestamp, time))?;
-        if request.opens_blocks && grant.delay > request.max_wait {
-            self.timeline.block_until(grant.due - request.max_wait);
-            grant.delay = request.max_wait;
-        }
-        Ok(grant)
+    fn retry_request(&self, permits: u64, timestamp: Option<u64>) -> Result<Grant, Denied> {
+        self.try_reserve(Request::retry(permits, timestamp))
     }
 
     #[inline(always)]
@@ -148,8 +126,8 @@ impl<P: Policy, C: Clock> Limiter<P, C> {
     }
 
     #[inline]
-    fn read_store<T>(&self, read: impl Fn(&Store<P>, ReadTime<'_>) -> Result<T, Retired>) -> T {
-        read(&self.store, &|| self.timeline.read_time()).expect(NEVER_EVICTED)
+    fn read_store<T>(&self, read: impl Fn(&Store<P>, ReadTime) -> Result<T, Retired>) -> T {
+        read(&self.store, &self.timeline.get_reader()).expect(NEVER_EVICTED)
     }
 }
 
@@ -158,25 +136,29 @@ impl<P: Policy, C: Clock> Limit for Limiter<P, C> {
     fn try_acquire_now(&self, permits: u64, as_of: Option<u64>) -> Result<Grant, Denied> {
         let mode = if self.has_blocks() { AttemptMode::Blocks } else { AttemptMode::Timed };
         let attempt = match as_of {
-            None => self.store.attempt_request(
-                permits,
-                mode,
-                #[inline(always)]
-                || self.timeline.read_time(),
-            ),
+            None => self.store.attempt_request(permits, mode, self.timeline.get_reader()),
             Some(now) => self.store.attempt_request(permits, mode, move || now),
         };
-        match attempt {
-            Attempt::Granted(grant) => Ok(grant),
-            Attempt::Refused(denied) => Err(denied),
-            // Rebuilt, so that the two results above need not share the call's memory.
-            #[allow(clippy::needless_question_mark)]
-            attempt => Ok(self.retry_request(permits, attempt.into_conflict_timestamp())?),
-        }
+        let conflict_timestamp = match attempt {
+            Attempt::Granted(grant) => return Ok(grant),
+            Attempt::Refused(denied) => return Err(denied),
+            Attempt::Conflict { timestamp } => Some(timestamp),
+            _ => None,
+        };
+        // Rebuilt, so that the results above need not share the call's memory.
+        #[allow(clippy::needless_question_mark)]
+        Ok(self.retry_request(permits, conflict_timestamp)?)
     }
 
+    #[inline]
     fn try_reserve(&self, request: Request) -> Result<Grant, Denied> {
-        self.reserve_on_slow_path(request, None)
+        let request = Request { opens_blocks: self.has_blocks(), ..request };
+        let mut grant = self.read_store(|store, time| store.try_reserve(request, time))?;
+        if request.opens_blocks && grant.delay > request.max_wait {
+            self.timeline.block_until(grant.due - request.max_wait);
+            grant.delay = request.max_wait;
+        }
+        Ok(grant)
     }
 
     #[inline(always)]
@@ -184,12 +166,11 @@ impl<P: Policy, C: Clock> Limit for Limiter<P, C> {
         if self.has_blocks() && self.store.fits_now(permits, None) {
             return Probe::ready(None);
         }
-        self.store
-            .probe_request(permits, max_wait, || self.timeline.read_time())
-            .expect(NEVER_EVICTED)
+        let request = Request::new(permits, max_wait);
+        self.store.probe_request(&request, self.timeline.get_reader()).expect(NEVER_EVICTED)
     }
 
-    fn adjust_limit(&self, adjustment: Adjustment<'_>) -> bool {
+    fn adjust_limit(&self, adjustment: Adjustment) -> bool {
         self.read_store(|store, time| store.apply_adjustment(adjustment, time))
     }
 
@@ -206,14 +187,12 @@ impl<P: Policy, C: Clock> Limit for Limiter<P, C> {
 
 #[cfg(feature = "std")]
 impl<P: Policy, C: Clock> Limiter<P, C> {
-    fn get_timeline(&self) -> &Timeline<C> {
-        &self.timeline
-    }
-
     fn replace_policy(&self, policy: &P) {
         if self.has_blocks() {
             // The new policy would take longer than a block to earn an overcharge back.
-            self.timeline.block_until(self.read_store(Store::close_block));
+            let deadline =
+                self.read_store(|store, time| store.get_first_member().close_block(time));
+            self.timeline.block_until(deadline);
         }
         self.read_store(|store, time| store.set_policy(policy, time));
     }
@@ -222,6 +201,7 @@ impl<P: Policy, C: Clock> Limiter<P, C> {
 #[cfg(feature = "std")]
 super::erased::implement_rate_limiter! {
     [P, C] Limiter<P, C> where [P: Policy, C: Clock,] timed [C: crate::Timer,]
+    timeline: self.timeline;
 
     #[inline(always)]
     fn has_waiters(&self) -> bool {

@@ -53,6 +53,14 @@ pub trait RateLimiter: SyncRateLimiter + Send + Sync {
     fn as_timed_store(&self, _: Seal) -> &dyn TimedStore;
 }
 
+/// Spares a joint request a virtual call for each of its steps.
+impl SyncRateLimiter for dyn Limit + '_ {
+    #[inline(always)]
+    fn as_limit(&self, _: Seal) -> &dyn Limit {
+        self
+    }
+}
+
 #[inline(always)]
 pub fn get_limit(limiter: &(impl SyncRateLimiter + ?Sized)) -> &dyn Limit {
     limiter.as_limit(Seal(()))
@@ -87,14 +95,14 @@ forward_rate_limiter! {
     [L: SyncRateLimiter + ?Sized] [L: RateLimiter + ?Sized] Arc<L>, |self| **self;
 }
 
-/// Implements the traits that follow from [`Limit`], for a type with the methods `get_timeline` and
+/// Implements the traits that follow from [`Limit`], for a type with a timeline and the method
 /// `read_store`. `$queue_items` find its queue, and async waits need the `$timed` bounds.
 macro_rules! implement_rate_limiter {
-    ([$($generics:tt)*] $limiter:ty where [$($common:tt)*] timed [$($timed:tt)*] $($queue_items:item)*) => {
+    ([$($generics:tt)*] $limiter:ty where [$($common:tt)*] timed [$($timed:tt)*] timeline: self$(.$field:ident)+; $($queue_items:item)*) => {
         const _: () = {
             use $crate::algorithm::{ReadyTime, Request};
             use $crate::limiter::{erased::Seal, limit::Limit};
-            use $crate::store::{member::LockMode, settlement::Adjustment};
+            use $crate::store::{Adjustment, LockMode};
             use $crate::wait::*;
 
             impl<$($generics)*> QueueStore for $limiter where $($common)* {
@@ -105,12 +113,11 @@ macro_rules! implement_rate_limiter {
                 }
 
                 fn read_time(&self) -> u64 {
-                    self.get_timeline().read_time()
+                    self$(.$field)+.read_time()
                 }
 
                 fn park_until(&self, time: u64) {
-                    let timeline = self.get_timeline();
-                    timeline.clock.park_until(timeline.to_reading(time));
+                    self$(.$field)+.clock.park_until(self$(.$field)+.to_reading(time));
                 }
 
                 fn start_reservation(&self, request: Request) -> StartedReservation {
@@ -119,7 +126,7 @@ macro_rules! implement_rate_limiter {
                 }
 
                 fn get_ready_time(&self, queued_permits: u64, permits: u64) -> (u64, ReadyTime) {
-                    self.read_store(|store, time| store.get_ready_time(queued_permits, permits, time))
+                    self.read_store(|store, time| store.get_ready_time(queued_permits, permits, None, time))
                 }
 
                 fn refund_grant(&self, grant: &$crate::Grant) -> bool {
@@ -137,12 +144,11 @@ macro_rules! implement_rate_limiter {
 
             impl<$($generics)*> TimedStore for $limiter where $($common)* $($timed)* {
                 fn sleep_until(&self, time: u64) -> BoxFuture<'_, ()> {
-                    let timeline = self.get_timeline();
-                    Box::pin(timeline.clock.sleep_until(timeline.to_reading(time)))
+                    Box::pin(self$(.$field)+.clock.sleep_until(self$(.$field)+.to_reading(time)))
                 }
 
                 fn get_slack(&self) -> u64 {
-                    $crate::outcome::to_nanos(self.get_timeline().clock.slack())
+                    $crate::outcome::to_nanos(self$(.$field)+.clock.slack())
                 }
             }
 

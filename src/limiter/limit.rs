@@ -7,9 +7,7 @@ use without_queue::{QueueStore, run_refund_with_waiters, run_with_suspended_queu
 
 use crate::algorithm::{QuotaStatus, Request};
 use crate::outcome::{Denied, Grant};
-use crate::store::member::LockMode;
-use crate::store::multi::Probe;
-use crate::store::settlement::Adjustment;
+use crate::store::{Adjustment, LockMode, Probe};
 #[cfg(feature = "std")]
 use crate::wait::{QueueStore, queue::run_refund_with_waiters, queue::run_with_suspended_queue};
 
@@ -25,7 +23,7 @@ pub trait Limit: QueueStore {
     fn probe_request(&self, permits: u64, max_wait: u64) -> Probe;
 
     /// Returns whether any permits were restored.
-    fn adjust_limit(&self, adjustment: Adjustment<'_>) -> bool;
+    fn adjust_limit(&self, adjustment: Adjustment) -> bool;
 
     fn get_quota(&self) -> QuotaStatus;
 

@@ -55,7 +55,7 @@ macro_rules! implement_limiter_methods {
         /// # Ok::<(), atomic_limiter::Denied>(())
         /// ```
         pub fn iter_statuses(&self) -> impl Iterator<Item = $crate::Status> {
-            self.read_store(Store::collect_statuses).into_iter().flatten().map(QuotaStatus::to_status)
+            self.read_store(Store::collect_statuses).into_iter().map(QuotaStatus::to_status)
         }
 
         /// The policy in force. [`set_policy`](Self::set_policy) has an example.
@@ -138,7 +138,8 @@ macro_rules! implement_limiter_methods {
         }
 
         /// Makes the limit as good as new: it forgets every charge, and ends a pause. Queued waiters
-        /// are served from the new state, and settling an earlier grant changes nothing.
+        /// are served from the new state, and settling an earlier grant changes nothing. For a key,
+        /// debt that a full table has kept by hash stays.
         ///
         /// ```
         /// use atomic_limiter::{Limiter, Rate, TokenBucket};

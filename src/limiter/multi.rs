@@ -8,55 +8,49 @@ use super::erased::{RateLimiter, SyncRateLimiter, get_limit, get_timed_store};
 use super::limit::Limit;
 use crate::algorithm::{Decision, Request};
 use crate::outcome::{Denied, Grant, NEVER};
-use crate::store::member::LockMode;
 use crate::store::multi::{Participants, Probe, reserve_all};
-use crate::store::settlement::Adjustment;
+use crate::store::{Adjustment, LockMode};
 use crate::wait::can_bypass_queue;
-use crate::wait::joint::{JointLimit, JointResult, acquire_jointly};
+use crate::wait::joint::{JointLimit, acquire_jointly};
 use crate::wait::waiter::poll_budget;
 
 /// Up to this many limiters are compared in pairs, which is faster than hashing them.
 const MAX_PAIRWISE_COUNT: usize = 16;
 
 /// One limiter's part of a request.
-pub struct Charge<'a> {
-    limit: &'a dyn Limit,
+pub struct Charge<'a, L: ?Sized> {
+    limiter: &'a L,
     permits: u64,
-    /// The charge that holds this one's permits: the first to the same limiter.
-    first_index: usize,
+    /// The index of an earlier charge to the same limiter, and the permits that moved to it.
+    merged: Option<(usize, u64)>,
     /// The probe's timestamp.
     now: Option<u64>,
     pub grant: Grant,
 }
 
-impl<'a> Charge<'a> {
+impl<'a, L: ?Sized> Charge<'a, L> {
     #[inline(always)]
-    pub fn new(limit: &'a dyn Limit, permits: u64) -> Self {
-        Self { limit, permits, first_index: 0, now: None, grant: Grant::EMPTY }
+    pub fn new((limiter, permits): (&'a L, u64)) -> Self {
+        Self { limiter, permits, merged: None, now: None, grant: Grant::EMPTY }
     }
 }
 
-struct JointRequest<'a, 'b> {
-    charges: &'a mut [Charge<'b>],
+struct JointRequest<'a, 'b, L: ?Sized> {
+    charges: &'a mut [Charge<'b, L>],
     max_wait: u64,
     /// The charge with the longest wait, or whose commit was tried last.
     blocking_index: usize,
 }
 
-impl Participants for JointRequest<'_, '_> {
+impl<L: SyncRateLimiter + ?Sized> Participants for JointRequest<'_, '_, L> {
     type Error = Infallible;
-
-    #[inline(always)]
-    fn get_count(&self) -> usize {
-        self.charges.len()
-    }
 
     #[inline(always)]
     fn probe_request(&mut self) -> Result<Probe, Infallible> {
         let mut joint = Probe::ready(None);
         for (index, charge) in self.charges.iter_mut().enumerate() {
             if charge.permits > 0 {
-                let probe = charge.limit.probe_request(charge.permits, self.max_wait);
+                let probe = get_limit(charge.limiter).probe_request(charge.permits, self.max_wait);
                 charge.now = probe.now;
                 joint.is_admitted &= probe.is_admitted;
                 if probe.wait > joint.wait {
@@ -69,13 +63,13 @@ impl Participants for JointRequest<'_, '_> {
 
     #[inline(always)]
     fn commit_request(&mut self, index: usize, wait: u64) -> Result<Decision<()>, Infallible> {
-        let Charge { limit, permits, now, grant, .. } = &mut self.charges[index];
+        let Charge { limiter, permits, now, grant, .. } = &mut self.charges[index];
+        let limit = get_limit(*limiter);
+        let delay = |now: u64| Request::new(*permits, 0).delay_by(now, wait);
         self.blocking_index = index;
         let decision = match wait {
             0 => limit.try_acquire_now(*permits, *now),
-            _ => limit.try_reserve(
-                Request::new(*permits, 0).delay_by(now.unwrap_or_else(|| limit.read_time()), wait),
-            ),
+            _ => limit.try_reserve(delay(now.unwrap_or_else(|| limit.read_time()))),
         };
         Ok(decision.map(|granted| *grant = granted))
     }
@@ -83,95 +77,104 @@ impl Participants for JointRequest<'_, '_> {
     #[inline(always)]
     fn roll_back_request(&mut self, index: usize) {
         let grant = std::mem::replace(&mut self.charges[index].grant, Grant::EMPTY);
-        self.charges[index].limit.adjust_limit(Adjustment::refund_whole(&grant, LockMode::Bounded));
+        let refund = Adjustment::refund_whole(&grant, LockMode::Bounded);
+        get_limit(self.charges[index].limiter).adjust_limit(refund);
     }
 }
 
-/// Charges all of `charges` or none. No limiter may have permits in two of them. A refusal has the
-/// index of the one whose wait is longest.
+/// A refusal has the index of the charge whose wait is longest.
+pub type JointDecision = Result<(), (usize, Denied)>;
+
+/// Charges all of `charges` or none. No limiter may have permits in two of them.
 #[inline(always)]
-pub fn reserve_charges(charges: &mut [Charge<'_>], max_wait: u64) -> Result<(), (usize, Denied)> {
+pub fn reserve_charges(
+    charges: &mut [Charge<impl SyncRateLimiter + ?Sized>],
+    max_wait: u64,
+) -> JointDecision {
+    let count = charges.len();
     let mut request = JointRequest { charges, max_wait, blocking_index: 0 };
-    let Ok(decision) = reserve_all(&mut request, max_wait);
+    let Ok(decision) = reserve_all(&mut request, count, max_wait);
     decision.map_err(|denied| (request.blocking_index, denied))
 }
 
-/// Waits for each limiter's permits, within its timeout. No limiter may have permits twice.
-pub async fn wait_for_charges(requests: &[(&dyn RateLimiter, u64, u64)]) -> JointResult {
-    let limits: Vec<_> = (requests.iter())
-        .map(|&(limiter, permits, timeout)| JointLimit {
-            store: get_timed_store(limiter),
-            permits,
-            timeout,
-        })
-        .collect();
-    let reserve_others = |skipped_index, max_wait| {
-        let mut charges: Vec<_> = (requests.iter().enumerate())
-            .map(|(index, &(limiter, permits, _))| {
-                Charge::new(
-                    get_limit(limiter),
-                    if skipped_index == Some(index) { 0 } else { permits },
-                )
-            })
-            .collect();
-        let decision = reserve_charges(&mut charges, max_wait);
-        ready(decision.map(|()| charges.into_iter().map(|charge| charge.grant).collect()))
+/// As [`reserve_charges`], but waits for each limiter up to the timeout for its index.
+pub async fn wait_for_charges(
+    charges: &mut [Charge<'_, impl RateLimiter + ?Sized>],
+    get_timeout: impl Fn(usize) -> u64,
+) -> JointDecision {
+    let (mut limits, mut requests) = (Vec::new(), Vec::new());
+    for (index, &Charge { limiter, permits, .. }) in charges.iter().enumerate() {
+        let (store, timeout) = (get_timed_store(limiter), get_timeout(index));
+        limits.push(JointLimit { store, permits, timeout });
+        requests.push((limiter, permits));
+    }
+    let reserve_others = |skipped_index: Option<usize>, max_wait| {
+        let mut others: Vec<_> = requests.iter().copied().map(Charge::new).collect();
+        skipped_index.inspect(|index| others[*index].permits = 0);
+        ready(reserve_charges(&mut others, max_wait).map(|()| collect_grants(others)))
     };
-    acquire_jointly(&limits, reserve_others).await
+    let grants = acquire_jointly(&limits, reserve_others).await?;
+    charges.iter_mut().zip(grants).for_each(|(charge, grant)| charge.grant = grant);
+    Ok(())
 }
 
-/// Sums each limiter's permits in its first charge.
+pub fn collect_grants<L: ?Sized>(charges: Vec<Charge<L>>) -> Vec<Grant> {
+    charges.into_iter().map(|charge| charge.grant).collect()
+}
+
+/// Moves each limiter's permits to its first charge.
 #[inline(always)]
-fn merge_charges(charges: &mut [Charge<'_>]) {
+fn merge_charges<L: SyncRateLimiter + ?Sized>(charges: &mut [Charge<L>]) {
     let mut first_indices = (charges.len() > MAX_PAIRWISE_COUNT).then(HashMap::new);
     for index in 0..charges.len() {
-        let limit = charges[index].limit;
-        let is_same = |other: &Charge<'_>| {
-            other.limit.get_state_id() == limit.get_state_id()
-                && other.limit.compute_key_id() == limit.compute_key_id()
+        let limit = get_limit(charges[index].limiter);
+        let get_identity = |limit: &dyn Limit| (limit.get_state_id(), limit.compute_key_id());
+        let is_same = |other: &Charge<L>| {
+            let other = get_limit(other.limiter);
+            other.get_state_id() == limit.get_state_id()
+                && get_identity(other) == get_identity(limit)
         };
         let first_index = match &mut first_indices {
             None => charges[..index].iter().position(is_same).unwrap_or(index),
-            Some(map) => {
-                *map.entry((limit.get_state_id(), limit.compute_key_id())).or_insert(index)
-            }
+            Some(indices) => *indices.entry(get_identity(limit)).or_insert(index),
         };
-        let permits = std::mem::take(&mut charges[index].permits);
-        charges[first_index].permits = charges[first_index].permits.saturating_add(permits);
-        charges[index].first_index = first_index;
+        if first_index < index {
+            let permits = std::mem::take(&mut charges[index].permits);
+            charges[first_index].permits = charges[first_index].permits.saturating_add(permits);
+            charges[index].merged = Some((first_index, permits));
+        }
+    }
+}
+
+/// Undoes [`merge_charges`] for the grants.
+#[inline(always)]
+fn split_grants<L: ?Sized>(charges: &mut [Charge<L>]) {
+    for index in 0..charges.len() {
+        if let Some((first_index, permits)) = charges[index].merged {
+            charges[index].grant = charges[first_index].grant.split_off(permits);
+        }
     }
 }
 
 #[inline(always)]
-fn reserve_merged(charges: &mut [Charge<'_>]) -> Result<(), Denied> {
+fn try_acquire_charges(
+    charges: &mut [Charge<impl SyncRateLimiter + ?Sized>],
+) -> Result<(), Denied> {
     merge_charges(charges);
-    reserve_charges(charges, 0).map_err(|(_, denied)| denied)
+    reserve_charges(charges, 0).map(|()| split_grants(charges)).map_err(|(_, denied)| denied)
 }
 
-#[inline(always)]
-fn split_grant(charges: &[Charge<'_>], index: usize, permits: u64) -> Grant {
-    charges[charges[index].first_index].grant.split_permits(permits)
-}
-
-#[inline(always)]
-fn can_bypass_queues(requests: &[(&dyn RateLimiter, u64)]) -> bool {
-    requests.iter().all(|&(limiter, permits)| can_bypass_queue(get_limit(limiter), permits))
-}
-
-async fn wait_for_merged(requests: &[(&dyn RateLimiter, u64)]) -> Result<Vec<Grant>, Denied> {
-    let (merged, first_indices): (Vec<_>, Vec<_>) = {
-        let mut charges: Vec<_> = requests
-            .iter()
-            .map(|&(limiter, permits)| Charge::new(get_limit(limiter), permits))
-            .collect();
-        merge_charges(&mut charges);
-        (requests.iter().zip(charges))
-            .map(|((limiter, _), charge)| ((*limiter, charge.permits, NEVER), charge.first_index))
-            .unzip()
-    };
-    let grants = wait_for_charges(&merged).await.map_err(|(_, denied)| denied)?;
-    let pairs = requests.iter().zip(first_indices);
-    Ok(pairs.map(|((_, permits), index)| grants[index].split_permits(*permits)).collect())
+async fn acquire_charges<L: RateLimiter + ?Sized>(
+    charges: &mut [Charge<'_, L>],
+) -> Result<(), Denied> {
+    poll_fn(poll_budget).await;
+    merge_charges(charges);
+    let can_bypass = |other: &Charge<L>| can_bypass_queue(get_limit(other.limiter), other.permits);
+    if !charges.iter().all(can_bypass) || reserve_charges(charges, 0).is_err() {
+        Box::pin(wait_for_charges(charges, |_| NEVER)).await.map_err(|(_, denied)| denied)?;
+    }
+    split_grants(charges);
+    Ok(())
 }
 
 /// Takes permits from several limiters, each with its own cost: from all of them, or from none.
@@ -196,9 +199,8 @@ async fn wait_for_merged(requests: &[(&dyn RateLimiter, u64)]) -> Result<Vec<Gra
 pub fn try_acquire_all<const N: usize>(
     requests: [(&dyn SyncRateLimiter, u64); N],
 ) -> Result<[Grant; N], Denied> {
-    let mut charges = requests.map(|(limiter, permits)| Charge::new(get_limit(limiter), permits));
-    reserve_merged(&mut charges)?;
-    Ok(std::array::from_fn(|index| split_grant(&charges, index, requests[index].1)))
+    let mut charges = requests.map(|(limiter, permits)| Charge::new((get_limit(limiter), permits)));
+    try_acquire_charges(&mut charges).map(|()| charges.map(|charge| charge.grant))
 }
 
 /// As [`try_acquire_all`], but waits until every limit holds at the same moment.
@@ -220,15 +222,8 @@ pub fn try_acquire_all<const N: usize>(
 pub async fn acquire_all<const N: usize>(
     requests: [(&dyn RateLimiter, u64); N],
 ) -> Result<[Grant; N], Denied> {
-    poll_fn(poll_budget).await;
-    if can_bypass_queues(&requests)
-        && let Ok(grants) =
-            try_acquire_all(requests.map(|(limiter, permits)| (limiter as _, permits)))
-    {
-        return Ok(grants);
-    }
-    let grants = Box::pin(wait_for_merged(&requests)).await?;
-    Ok(grants.try_into().expect("there is a grant for each request"))
+    let mut charges = requests.map(Charge::new);
+    acquire_charges(&mut charges).await.map(|()| charges.map(|charge| charge.grant))
 }
 
 /// As [`try_acquire_all`], for a number of limiters that is known only at run time.
@@ -248,12 +243,9 @@ pub fn try_acquire_all_iter<L: SyncRateLimiter>(
     requests: impl IntoIterator<Item = (L, u64)>,
 ) -> Result<Vec<Grant>, Denied> {
     let requests: Vec<_> = requests.into_iter().collect();
-    let mut charges: Vec<_> = requests
-        .iter()
-        .map(|(limiter, permits)| Charge::new(get_limit(limiter), *permits))
-        .collect();
-    reserve_merged(&mut charges)?;
-    Ok((0..requests.len()).map(|index| split_grant(&charges, index, requests[index].1)).collect())
+    let mut charges: Vec<_> =
+        requests.iter().map(|(limiter, n)| Charge::new((limiter, *n))).collect();
+    try_acquire_charges(&mut charges).map(|()| collect_grants(charges))
 }
 
 /// As [`acquire_all`], for a number of limiters that is known only at run time.
@@ -274,16 +266,8 @@ pub fn acquire_all_iter<L: RateLimiter, I: IntoIterator<Item = (L, u64)>>(
     // Collected first, so that the future is `Send` whatever the iterator is.
     let requests: Vec<_> = requests.into_iter().collect();
     async move {
-        poll_fn(poll_budget).await;
-        let requests: Vec<_> = requests
-            .iter()
-            .map(|(limiter, permits)| (limiter as &dyn RateLimiter, *permits))
-            .collect();
-        if can_bypass_queues(&requests)
-            && let Ok(grants) = try_acquire_all_iter(requests.iter().copied())
-        {
-            return Ok(grants);
-        }
-        wait_for_merged(&requests).await
+        let mut charges: Vec<_> =
+            requests.iter().map(|(limiter, n)| Charge::new((limiter, *n))).collect();
+        acquire_charges(&mut charges).await.map(|()| collect_grants(charges))
     }
 }

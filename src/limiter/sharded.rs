@@ -108,11 +108,11 @@ impl<C: Clock> ShardedLimiter<C> {
             cache.permits.store(permits, Relaxed);
             return Ok(());
         }
-        self.acquire_centrally(n)
+        self.acquire_from_central_bucket(n)
     }
 
     #[inline(never)]
-    fn acquire_centrally(&self, n: u64) -> Result<(), Denied> {
+    fn acquire_from_central_bucket(&self, n: u64) -> Result<(), Denied> {
         let Some(cache) = self.caches.get(claim_thread_index()) else {
             return self.central.try_acquire_n(n).map(drop);
         };

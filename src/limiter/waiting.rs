@@ -3,14 +3,13 @@
 use std::borrow::Borrow;
 use std::marker::PhantomData;
 use std::pin::Pin;
-use std::sync::{Mutex, PoisonError};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use super::limit::{Limit, decide_request};
 use crate::algorithm::Request;
 use crate::outcome::{Denied, Grant};
-use crate::wait::waiter::{block_in_queue, poll_budget, wait_in_queue};
-use crate::wait::{BoxFuture, TimedStore, can_bypass_queue};
+use crate::wait::waiter::{PermitWait, block_in_queue, wait_for_grant};
+use crate::wait::{TimedStore, can_bypass_queue};
 
 /// The grant, if nobody is waiting and the permits are there.
 #[inline(always)]
@@ -58,46 +57,13 @@ impl<'a, L: Limit + TimedStore + 'a, H: Borrow<L> + Copy + Send + 'a> Future for
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { handle, permits, timeout, .. } = *self;
-        self.wait.poll_grant(handle.borrow(), permits, context, move || {
-            Box::pin(async move { wait_for_grant(handle.borrow(), permits, timeout).await })
-        })
-    }
-}
-
-pub async fn wait_for_grant(
-    store: &dyn TimedStore,
-    permits: u64,
-    timeout: u64,
-) -> Result<Grant, Denied> {
-    Ok(wait_in_queue(store, permits, timeout, false).await?.grant)
-}
-
-/// A wait for permits that a `poll` method can own. It allocates only if it queues, and dropping it
-/// then costs no permit.
-// The mutex is never locked. It only keeps the adapters `Sync`.
-#[derive(Default)]
-pub struct PermitWait<'a>(pub Option<Mutex<BoxFuture<'a, Result<Grant, Denied>>>>);
-
-impl<'a> PermitWait<'a> {
-    /// `permits` counts only on the call that starts a wait.
-    #[inline(always)]
-    pub fn poll_grant(
-        &mut self,
-        limit: &(impl Limit + ?Sized),
-        permits: u64,
-        context: &mut Context<'_>,
-        start_wait: impl FnOnce() -> BoxFuture<'a, Result<Grant, Denied>>,
-    ) -> Poll<Result<Grant, Denied>> {
-        if self.0.is_none() {
-            ready!(poll_budget(context));
-            if let Some(grant) = try_bypass_queue(limit, Request::new(permits, 0)) {
-                return Poll::Ready(Ok(grant));
-            }
-        }
-        let future = self.0.get_or_insert_with(|| Mutex::new(start_wait()));
-        let future = future.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let result = ready!(future.as_mut().poll(context));
-        self.0 = None;
-        Poll::Ready(result)
+        self.wait.poll_grant(
+            context,
+            #[inline(always)]
+            || try_bypass_queue(handle.borrow(), Request::new(permits, 0)),
+            move || {
+                Box::pin(async move { wait_for_grant(handle.borrow(), permits, timeout).await })
+            },
+        )
     }
 }

@@ -17,9 +17,7 @@ pub use smooth_warming_up::SmoothWarmingUp;
 pub use token_bucket::TokenBucket;
 
 use crate::algorithm::gcra::Gcra;
-use crate::store::generation::SinglePolicy;
-use crate::store::layout::PolicyLayout;
-use crate::store::member::MemberStore;
+use crate::store::{MemberStore, PolicyLayout, SinglePolicy};
 
 /// What a limiter allows: [`TokenBucket`], [`SlidingWindow`], [`LeakyBucket`], [`SmoothBursty`],
 /// [`SmoothWarmingUp`], [`AnyPolicy`], or a tuple of two to four of them. The trait is sealed.
@@ -87,7 +85,7 @@ macro_rules! implement_policy {
     ($policy:ty: $algorithm:ty) => {
         impl $crate::policy::Policy for $policy {}
 
-        impl $crate::store::generation::SinglePolicy for $policy {
+        impl $crate::store::SinglePolicy for $policy {
             type Algorithm = $algorithm;
 
             #[inline(always)]

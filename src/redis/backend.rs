@@ -21,7 +21,7 @@ use crate::limiter::limit::Limit;
 use crate::outcome::{Denied, Grant, NEVER, RECEIPT_BITS};
 use crate::policy::{AnyPolicy, Policy};
 use crate::rate::SECOND;
-use crate::store::layout::PolicyLayout;
+use crate::store::PolicyLayout;
 use crate::sync::lock_mutex;
 use crate::wait::keyed::KeyQueues;
 

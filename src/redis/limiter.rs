@@ -11,7 +11,7 @@ use super::operations::replace_default_policy;
 use crate::error::ConfigError;
 use crate::outcome::{Denied, Grant, to_nanos};
 use crate::policy::{AnyPolicy, LeakyBucket, Policy, SlidingWindow, SmoothBursty, TokenBucket};
-use crate::store::generation::SinglePolicy;
+use crate::store::SinglePolicy;
 use crate::sync::lock_mutex;
 
 /// A policy that Redis can hold: [`TokenBucket`], [`LeakyBucket`], [`SlidingWindow`],

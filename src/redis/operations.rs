@@ -19,7 +19,7 @@ use crate::clock::{Clock, DEFAULT_SLACK, DefaultClock, Timer};
 use crate::limiter::limit::{charge_permits, pause_grants, settle_grant};
 use crate::outcome::{Denied, Grant, to_nanos};
 use crate::rate::SECOND;
-use crate::store::layout::PolicyLayout;
+use crate::store::PolicyLayout;
 use crate::wait::queue::Suspension;
 use crate::wait::{
     BoxFuture, QueueRef, QueueStore, StartedReservation, SuppliedPolicy, TimedGrant, TimedStore,

@@ -6,8 +6,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::ReadTime;
-use super::generation::Attempt;
+use super::{Attempt, ReadTime};
 use crate::sync::thread_local;
 
 const ENTRY_COUNT: usize = 8;
@@ -15,13 +14,8 @@ const ENTRY_COUNT: usize = 8;
 /// A generation of any policy. A decision calls it directly, since a downcast would cost as much
 /// as an untimed grant.
 pub trait CachedGeneration: Any {
-    fn attempt_request(
-        &self,
-        permits: u64,
-        has_blocks: bool,
-        time: ReadTime<'_>,
-        result: &mut Attempt,
-    );
+    /// It sets `result` in place, since the wide loads of a copy would stall on narrow stores.
+    fn attempt_request(&self, permits: u64, has_blocks: bool, time: ReadTime, result: &mut Attempt);
 }
 
 type Entry = RefCell<Option<(u64, Arc<dyn CachedGeneration>)>>;

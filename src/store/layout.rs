@@ -1,11 +1,8 @@
 //! From a policy to its members: one, or two to four for a tuple.
 
-use super::generation::{Attempt, AttemptMode, SinglePolicy};
 use super::member::{Context, Member, MemberStore};
-use super::{MAX_MEMBERS, ReadTime};
-use crate::algorithm::any::AnyAlgorithm;
-use crate::algorithm::gcra::Gcra;
-use crate::algorithm::{Algorithm, Origin};
+use super::{Attempt, AttemptMode, MAX_MEMBERS, ReadTime, SinglePolicy};
+use crate::algorithm::{Algorithm, Origin, any::AnyAlgorithm, gcra::Gcra};
 use crate::state::Retired;
 
 /// What a store needs of a policy's type. It keeps [`Policy`](crate::Policy) closed.
@@ -27,9 +24,9 @@ pub trait PolicyLayout: Copy {
 
     fn get_member(members: &Self::Members, index: usize) -> &dyn Member;
 
-    fn load_policy(members: &Self::Members, time: ReadTime<'_>) -> Result<Self, Retired>;
+    fn load_policy(members: &Self::Members, time: ReadTime) -> Result<Self, Retired>;
 
-    fn store_policy(&self, members: &Self::Members, context: Context<'_>) -> Result<(), Retired>;
+    fn store_policy(&self, members: &Self::Members, context: Context) -> Result<(), Retired>;
 
     /// [`MemberStore::fits_now`] for every member.
     fn fits_now(members: &Self::Members, permits: u64, now: Option<u64>) -> bool;
@@ -39,7 +36,7 @@ pub trait PolicyLayout: Copy {
         members: &Self::Members,
         index: usize,
         permits: u64,
-        mode: AttemptMode<'_, Self>,
+        mode: AttemptMode<Self>,
         time: impl Fn() -> u64 + Copy,
     ) -> Attempt;
 }
@@ -71,11 +68,11 @@ macro_rules! implement_layout {
             }
 
             #[inline]
-            fn load_policy(members: &Self::Members, time: ReadTime<'_>) -> Result<Self, Retired> {
+            fn load_policy(members: &Self::Members, time: ReadTime) -> Result<Self, Retired> {
                 Ok(($(members.$index.get_policy(time)?),+))
             }
 
-            fn store_policy(&self, members: &Self::Members, context: Context<'_>) -> Result<(), Retired> {
+            fn store_policy(&self, members: &Self::Members, context: Context) -> Result<(), Retired> {
                 $(members.$index.set_policy(&self$(.$select)?, context)?;)+
                 Ok(())
             }
@@ -86,9 +83,13 @@ macro_rules! implement_layout {
             }
 
             #[inline(always)]
-            fn attempt_request(members: &Self::Members, index: usize, permits: u64, mode: AttemptMode<'_, Self>, time: impl Fn() -> u64 + Copy) -> Attempt {
+            fn attempt_request(members: &Self::Members, index: usize, permits: u64, mode: AttemptMode<Self>, time: impl Fn() -> u64 + Copy) -> Attempt {
                 match index {
-                    $($index => members.$index.attempt_request(permits, mode.map_policy(|policy| &(*policy)$(.$select)?), time),)+
+                    $($index => members.$index.attempt_request(permits, match mode {
+                        AttemptMode::Timed => AttemptMode::Timed,
+                        AttemptMode::Blocks => AttemptMode::Blocks,
+                        AttemptMode::Expect(policy) => AttemptMode::Expect(&(*policy)$(.$select)?),
+                    }, time),)+
                     _ => unreachable!("the index is below `COUNT`"),
                 }
             }

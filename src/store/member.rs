@@ -3,18 +3,12 @@
 use core::cell::Cell;
 use core::sync::atomic::Ordering::AcqRel;
 
-use super::generation::{
-    Attempt, AttemptMode, Generation, SinglePolicy, StateOf, reserve_with_retries,
-};
-use super::{Generations, ReadTime};
-use crate::algorithm::{
-    Algorithm, Decision, Edit, Ledger, Origin, QuotaStatus, ReadyTime, Refund, RefundOutcome,
-    Request, Reservation, Times,
-};
+use super::generation::StateOf;
+use super::{Attempt, AttemptMode, Generation, Generations, ReadTime, SinglePolicy};
+use crate::algorithm::{Algorithm, Change, Decision, Edit, Ledger, Origin, QuotaStatus, ReadyTime};
+use crate::algorithm::{Refund, RefundOutcome, Request, Times, retry::DecisionState};
 use crate::state::{ObservedState, Retired, UpdateError};
-use crate::sync::{
-    AtomicU64, Mutex, const_fn, lock_mutex, lock_mutex_bounded, mark_cold, run_cold,
-};
+use crate::sync::{AtomicU64, Mutex, const_fn, lock_mutex, lock_mutex_bounded, run_cold};
 #[cfg(feature = "keyed")]
 use crate::{algorithm::Debt, algorithm::ledger::BucketLedger};
 
@@ -23,6 +17,7 @@ use crate::{algorithm::Debt, algorithm::ledger::BucketLedger};
 pub struct Context<'a> {
     pub time: ReadTime<'a>,
     pub sequence: &'a AtomicU64,
+    pub lock_mode: LockMode,
 }
 
 impl Context<'_> {
@@ -43,13 +38,8 @@ pub enum LockMode {
 /// The operations of a [`MemberStore`], whatever its algorithm. [`Retired`] means that a key table
 /// has evicted it.
 pub trait Member: Sync {
-    /// The general path. `conflict_timestamp` is from an attempt that lost a race.
-    fn try_reserve(
-        &self,
-        request: Request,
-        conflict_timestamp: Option<u64>,
-        time: ReadTime<'_>,
-    ) -> Result<Decision, Retired>;
+    /// The general path.
+    fn try_reserve(&self, request: Request, time: ReadTime) -> Result<Decision, Retired>;
 
     /// As [`Algorithm::get_ready_time`], from `start` on.
     fn get_ready_time(
@@ -57,31 +47,26 @@ pub trait Member: Sync {
         start: u64,
         queued_permits: u64,
         permits: u64,
-        time: ReadTime<'_>,
+        time: ReadTime,
     ) -> Result<ReadyTime, Retired>;
 
-    fn get_status(&self, time: ReadTime<'_>) -> Result<QuotaStatus, Retired>;
+    fn get_status(&self, time: ReadTime) -> Result<QuotaStatus, Retired>;
 
     /// Counts `permits` down as it charges them.
-    fn add_charge(&self, permits: &Cell<u64>, time: ReadTime<'_>) -> Result<(), Retired>;
+    fn add_charge(&self, permits: &Cell<u64>, time: ReadTime) -> Result<(), Retired>;
 
     /// Returns whether anything was restored.
-    fn refund_charge(
-        &self,
-        refund: Refund,
-        lock_mode: LockMode,
-        context: Context<'_>,
-    ) -> Result<bool, Retired>;
+    fn refund_charge(&self, refund: Refund, context: Context) -> Result<bool, Retired>;
 
-    fn record_refusal(&self, time: ReadTime<'_>) -> Result<(), Retired>;
+    fn record_refusal(&self, now: u64, time: ReadTime);
 
-    fn reset_state(&self, context: Context<'_>) -> Result<(), Retired>;
+    fn reset_state(&self, context: Context) -> Result<(), Retired>;
 
     /// Charges a bucket's untimed grants now, and returns the time by which no overcharge is left.
-    fn close_block(&self, time: ReadTime<'_>) -> Result<u64, Retired>;
+    fn close_block(&self, time: ReadTime) -> Result<u64, Retired>;
 
     /// Runs `operation` under the settlement lock.
-    fn run_locked(&self, time: ReadTime<'_>, operation: &dyn Fn()) -> Result<(), Retired>;
+    fn run_locked(&self, time: ReadTime, operation: &dyn Fn()) -> Result<(), Retired>;
 
     /// The member's heap memory, and until when open grants depend on its ledger.
     #[cfg(feature = "keyed")]
@@ -142,20 +127,11 @@ impl<P: SinglePolicy> MemberStore<P> {
     pub fn attempt_request(
         &self,
         permits: u64,
-        mode: AttemptMode<'_, P>,
+        mode: AttemptMode<P>,
         time: impl Fn() -> u64 + Copy,
     ) -> Attempt {
         match self.generations.get_first().attempt_request(permits, mode, time) {
-            Attempt::Retired => {
-                mark_cold();
-                let mut attempt = Attempt::Retired;
-                self.generations.attempt_on_successor(permits, mode, time, &mut attempt);
-                match attempt {
-                    // As a plain grant it is checked against the sequence, which tells its policy.
-                    Attempt::Untimed { start } => Attempt::Granted(Reservation::untimed(start)),
-                    attempt => attempt,
-                }
-            }
+            Attempt::Retired => self.generations.attempt_on_successor(permits, mode, time),
             attempt => attempt,
         }
     }
@@ -174,24 +150,11 @@ impl<P: SinglePolicy> MemberStore<P> {
     #[inline]
     fn update_state<T>(
         &self,
-        time: ReadTime<'_>,
-        mut attempt: impl FnMut(&Generation<P>, &mut ObservedState<'_>) -> Result<T, UpdateError>,
+        time: ReadTime,
+        mut attempt: impl FnMut(&Generation<P>, &mut ObservedState) -> Result<T, UpdateError>,
     ) -> Result<T, UpdateError> {
         self.generations.with_current(time, |generation| {
             generation.word.update_state(|observed| attempt(generation, observed))
-        })
-    }
-
-    /// As `update_state`, with a timestamp as of which untimed grants have been charged.
-    fn write_state<T>(
-        &self,
-        time: ReadTime<'_>,
-        mut attempt: impl FnMut(&Generation<P>, &mut ObservedState<'_>, u64) -> Result<T, UpdateError>,
-    ) -> Result<T, UpdateError> {
-        self.update_state(time, |generation, observed| {
-            let now = time();
-            observed.assume_value(generation.add_untimed_charge(observed.get_value(), now));
-            attempt(generation, observed, now)
         })
     }
 
@@ -199,13 +162,12 @@ impl<P: SinglePolicy> MemberStore<P> {
     #[inline]
     fn read_state<T>(
         &self,
-        time: ReadTime<'_>,
-        read: impl Fn(&P::Algorithm, &StateOf<P>, u64) -> T,
+        time: ReadTime,
+        read: impl Fn(&P, &StateOf<P>, u64) -> T,
     ) -> Result<T, Retired> {
         let result = self.update_state(time, |Generation { policy, state, .. }, observed| {
-            let algorithm = policy.get_algorithm();
-            let value = read(algorithm, state, observed.get_value());
-            if algorithm.as_gcra().is_none() {
+            let value = read(policy, state, observed.get_value());
+            if policy.get_algorithm().as_gcra().is_none() {
                 observed.validate_read()?;
             }
             Ok(value)
@@ -214,12 +176,12 @@ impl<P: SinglePolicy> MemberStore<P> {
     }
 
     #[inline]
-    pub fn get_policy(&self, time: ReadTime<'_>) -> Result<P, Retired> {
+    pub fn get_policy(&self, time: ReadTime) -> Result<P, Retired> {
         self.update_state(time, |generation, _| Ok(generation.policy)).map_err(|_| Retired)
     }
 
-    pub fn set_policy(&self, policy: &P, context: Context<'_>) -> Result<(), Retired> {
-        let mut settlements = lock_mutex(&self.settlements);
+    pub fn set_policy(&self, policy: &P, context: Context) -> Result<(), Retired> {
+        let Settlements { ledger, min_sequence } = &mut *lock_mutex(&self.settlements);
         let previous = self.get_policy(context.time)?;
         if previous != *policy {
             // A grant with a number between these two may belong to either policy.
@@ -228,42 +190,27 @@ impl<P: SinglePolicy> MemberStore<P> {
                 self.generations.migrate_state(Some(policy), Edit::None, context.time)?;
             let sequences = first_sequence..=context.advance_sequence();
             if !previous.get_algorithm().keeps_grants(policy.get_algorithm()) {
-                settlements.min_sequence = sequences.end() + 1;
+                *min_sequence = sequences.end() + 1;
             }
-            previous.get_algorithm().record_change(
-                &mut settlements.ledger,
-                word,
-                changed_at,
-                sequences,
-            );
+            previous.get_algorithm().record_change(ledger, Change { word, changed_at, sequences });
         }
         Ok(())
     }
 }
 
 impl<P: SinglePolicy> Member for MemberStore<P> {
-    fn try_reserve(
-        &self,
-        request: Request,
-        mut conflict_timestamp: Option<u64>,
-        time: ReadTime<'_>,
-    ) -> Result<Decision, Retired> {
-        let mut settlements = None;
+    fn try_reserve(&self, mut request: Request, time: ReadTime) -> Result<Decision, Retired> {
+        let mut settlements = None::<crate::sync::MutexGuard<Settlements<_>>>;
         loop {
             let result = self.generations.with_current(time, |generation| {
-                let Generation { word, block, state, policy } = generation;
-                let ledger = settlements
-                    .as_deref_mut()
-                    .map(|locked: &mut Settlements<_>| &mut locked.ledger);
-                let parts = (policy.get_algorithm(), word, state);
-                reserve_with_retries(
-                    parts,
-                    Some(block),
-                    request,
-                    conflict_timestamp.take(),
-                    ledger,
-                    time,
-                )
+                let Generation { word, state, policy, .. } = generation;
+                let (algorithm, block) = (policy.get_algorithm(), generation.get_block());
+                let ledger = settlements.as_mut().map(|locked| &mut locked.ledger);
+                let current = DecisionState { algorithm, word, state, block };
+                let result = current.reserve_with_retries(request, ledger, time);
+                // It may predate a successor.
+                request.conflict_timestamp = None;
+                result
             });
             match result {
                 Ok(decision) => return Ok(decision),
@@ -281,23 +228,25 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
         start: u64,
         queued_permits: u64,
         permits: u64,
-        time: ReadTime<'_>,
+        time: ReadTime,
     ) -> Result<ReadyTime, Retired> {
-        self.read_state(time, |algorithm, state, word| {
-            algorithm.get_ready_time(state, word, start, queued_permits, permits)
+        self.read_state(time, |policy, state, word| {
+            policy.get_algorithm().get_ready_time(state, word, start, queued_permits, permits)
         })
     }
 
     #[inline]
-    fn get_status(&self, time: ReadTime<'_>) -> Result<QuotaStatus, Retired> {
-        self.read_state(time, |algorithm, state, word| algorithm.get_status(state, word, time()))
+    fn get_status(&self, time: ReadTime) -> Result<QuotaStatus, Retired> {
+        self.read_state(time, |policy, state, word| {
+            policy.get_algorithm().get_status(state, word, time())
+        })
     }
 
-    fn add_charge(&self, permits: &Cell<u64>, time: ReadTime<'_>) -> Result<(), Retired> {
+    fn add_charge(&self, permits: &Cell<u64>, time: ReadTime) -> Result<(), Retired> {
         let started_at = time();
         while permits.get() > 0 {
-            match self.write_state(time, |Generation { policy, state, .. }, observed, now| {
-                let times = Times { started_at, now };
+            match self.update_state(time, |current @ Generation { policy, state, .. }, observed| {
+                let times = Times { started_at, now: current.read_time(observed, time) };
                 policy.get_algorithm().add_charge(state, observed, times, permits.get())
             }) {
                 Ok(charged_permits) => permits.set(permits.get() - charged_permits),
@@ -311,35 +260,22 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
         Ok(())
     }
 
-    fn refund_charge(
-        &self,
-        refund: Refund,
-        lock_mode: LockMode,
-        context: Context<'_>,
-    ) -> Result<bool, Retired> {
-        let settlements = match lock_mode {
+    fn refund_charge(&self, refund: Refund, context: Context) -> Result<bool, Retired> {
+        let mut settlements = match context.lock_mode {
             LockMode::Wait => Some(lock_mutex(&self.settlements)),
             LockMode::Bounded => lock_mutex_bounded(&self.settlements),
         };
-        let Some(mut settlements) =
-            settlements.filter(|settlements| refund.sequence >= settlements.min_sequence)
-        else {
+        let Some(Settlements { ledger, min_sequence }) = settlements.as_deref_mut() else {
             return Ok(false);
         };
-        let (time, ledger) = (context.time, &mut settlements.ledger);
-        match self.write_state(time, |Generation { policy, block, state, .. }, observed, now| {
-            if let Some(gcra) = policy.get_algorithm().as_gcra() {
-                block.raise_floor(gcra, observed.get_value());
+        let (time, advance) = (context.time, || context.advance_sequence());
+        match self.update_state(time, |current @ Generation { policy, state, .. }, observed| {
+            if refund.sequence < *min_sequence {
+                return Ok(RefundOutcome::Unchanged);
             }
-            let next_sequence = || context.advance_sequence();
-            policy.get_algorithm().refund_charge(
-                state,
-                observed,
-                now,
-                refund,
-                ledger,
-                &next_sequence,
-            )
+            let now = current.read_time(observed, time);
+            current.get_block().inspect(|block| block.raise_floor(observed.get_value()));
+            policy.get_algorithm().refund_charge(state, observed, now, refund, ledger, &advance)
         }) {
             Ok(RefundOutcome::Restored) => Ok(true),
             Ok(RefundOutcome::NeedsMigration(edit)) => {
@@ -350,32 +286,27 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
         }
     }
 
-    fn record_refusal(&self, time: ReadTime<'_>) -> Result<(), Retired> {
-        self.update_state(time, |generation, observed| {
-            generation.policy.get_algorithm().record_refusal(observed)
-        })
-        .map_err(|_| Retired)
+    fn record_refusal(&self, now: u64, time: ReadTime) {
+        let _evicted = self.update_state(time, |Generation { policy, state, .. }, observed| {
+            policy.get_algorithm().record_refusal(state, observed, now)
+        });
     }
 
-    fn reset_state(&self, context: Context<'_>) -> Result<(), Retired> {
-        let mut settlements = lock_mutex(&self.settlements);
+    fn reset_state(&self, context: Context) -> Result<(), Retired> {
+        let Settlements { ledger, min_sequence } = &mut *lock_mutex(&self.settlements);
         self.generations.migrate_state(None, Edit::Reset, context.time)?;
-        *settlements =
-            Settlements { ledger: Ledger::EMPTY, min_sequence: context.advance_sequence() + 1 };
+        (*ledger, *min_sequence) = (Ledger::EMPTY, context.advance_sequence() + 1);
         Ok(())
     }
 
-    fn close_block(&self, time: ReadTime<'_>) -> Result<u64, Retired> {
-        let deadline = self.update_state(time, |generation, observed| {
-            let (word, now) = (observed.get_value(), time());
-            let charged = generation.add_untimed_charge(word, now);
-            let Some(gcra) = generation.as_gcra().filter(|_| charged > word) else { return Ok(0) };
-            observed.swap_state(charged).map(|()| now + gcra.get_added_time(word, charged, now))
+    fn close_block(&self, time: ReadTime) -> Result<u64, Retired> {
+        let deadline = self.update_state(time, |current, observed| {
+            current.get_block().map_or(Ok(0), |block| block.write_untimed_charge(observed, time()))
         });
         deadline.map_err(|_| Retired)
     }
 
-    fn run_locked(&self, time: ReadTime<'_>, operation: &dyn Fn()) -> Result<(), Retired> {
+    fn run_locked(&self, time: ReadTime, operation: &dyn Fn()) -> Result<(), Retired> {
         let _settlements = lock_mutex(&self.settlements);
         self.get_policy(time).map(|_| operation())
     }
@@ -397,8 +328,8 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
 
     #[cfg(feature = "keyed")]
     fn get_debt(&self, now: u64, paused_until: u64) -> Debt {
-        let read = |algorithm: &P::Algorithm, state: &_, word| {
-            algorithm.get_debt(state, word, now, paused_until)
+        let read = |policy: &P, state: &_, word| {
+            policy.get_algorithm().get_debt(state, word, now, paused_until)
         };
         self.read_state(&|| now, read).unwrap_or_default()
     }

@@ -12,12 +12,11 @@ use std::any::Any;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, PoisonError};
 
-use super::ReadTime;
 use super::cache::{CachedGeneration, create_cache_key, store_cached, with_cached};
-use super::generation::{Attempt, AttemptMode, Generation, SinglePolicy};
-use crate::algorithm::{Algorithm, Edit, Origin};
+use super::{Attempt, AttemptMode, Generation, ReadTime, SinglePolicy};
+use crate::algorithm::{Algorithm, Edit, Origin, Reservation, block::BlockOutcome};
 use crate::state::{Retired, UpdateError};
-use crate::sync::{AtomicU64, OnceBox, RwLock, const_fn};
+use crate::sync::{AtomicU64, OnceBox, RwLock, const_fn, mark_cold};
 
 /// A thread's cache can outlive the limiter, so it holds no generation larger than this.
 const MAX_CACHED_BYTES: usize = 1 << 20;
@@ -51,35 +50,25 @@ struct Node<P: SinglePolicy> {
 }
 
 impl<P: SinglePolicy> Node<P> {
-    /// Out of line, so that its callers save no registers for an untimed grant.
+    /// Out of line, so that an untimed grant saves no registers.
     #[inline(never)]
-    fn attempt_in_place(
-        &self,
-        permits: u64,
-        has_blocks: bool,
-        time: ReadTime<'_>,
-        result: &mut Attempt,
-    ) {
+    fn attempt_in_place(&self, n: u64, has_blocks: bool, time: ReadTime, result: &mut Attempt) {
         let mode = if has_blocks { AttemptMode::Blocks } else { AttemptMode::Timed };
-        *result = self.generation.attempt_request(permits, mode, time);
+        *result = self.generation.attempt_request(n, mode, time);
     }
 
     /// Completes this generation's migration. Without one, it has been evicted.
-    fn complete_migration(&self, time: ReadTime<'_>) -> Result<&(Link<P>, u64), Retired> {
+    fn complete_migration(&self, time: ReadTime) -> Result<&(Link<P>, u64), Retired> {
         let Migration { policy: next, edit, result } = self.migration.get().ok_or(Retired)?;
         Ok(result.get_or_init(|| {
             let Generation { word, state, policy, .. } = &self.generation;
             let (word, now) = (word.retire_state(), time());
-            let word = self.generation.add_untimed_charge(word, now);
+            let block = self.generation.get_block();
+            let word = block.map_or(word, |block| block.add_untimed_charge(word, now));
+            let (algorithm, next_algorithm) = (policy.get_algorithm(), next.get_algorithm());
             let (word, state) = match *edit {
-                Edit::Reset => next.get_algorithm().create_state(now, Origin::Limiter),
-                edit => policy.get_algorithm().migrate_state(
-                    state,
-                    word,
-                    now,
-                    next.get_algorithm(),
-                    edit,
-                ),
+                Edit::Reset => next_algorithm.create_state(now, Origin::Limiter),
+                edit => algorithm.migrate_state(state, word, now, next_algorithm, edit),
             };
             let generation = Generation::new(*next, word, state);
             let node = Arc::new(Self { generation, migration: OnceBox::new() });
@@ -93,13 +82,17 @@ impl<P: SinglePolicy> CachedGeneration for Node<P> {
         &self,
         permits: u64,
         has_blocks: bool,
-        time: ReadTime<'_>,
+        time: ReadTime,
         result: &mut Attempt,
     ) {
-        match self.generation.attempt_untimed(permits) {
-            Some(start) => *result = Attempt::Untimed { start },
-            None => self.attempt_in_place(permits, has_blocks, time, result),
+        let generation = &self.generation;
+        if let Some(block) = generation.get_block()
+            && let Ok(mut observed) = generation.word.load_state()
+            && let BlockOutcome::Granted { start } = block.attempt_grant(&mut observed, permits)
+        {
+            return *result = Attempt::Untimed { start };
         }
+        self.attempt_in_place(permits, has_blocks, time, result);
     }
 }
 
@@ -183,33 +176,32 @@ impl<P: SinglePolicy> Generations<P> {
         }
     }
 
-    /// As [`Generation::attempt_request`], on the generation of `with_last_used`, if there is one.
-    /// It sets `result` in place, since the wide loads of a copy would stall on the narrow stores.
+    /// As [`Generation::attempt_request`], on the generation of `with_last_used`.
     #[inline(always)]
     pub fn attempt_on_successor(
         &self,
         permits: u64,
-        mode: AttemptMode<'_, P>,
+        mode: AttemptMode<P>,
         time: impl Fn() -> u64,
-        result: &mut Attempt,
-    ) {
+    ) -> Attempt {
+        mark_cold();
+        let mut result = Attempt::Retired;
         match mode {
             // Beside an untimed grant, even one more call counts.
-            AttemptMode::Blocks => self.attempt_on_cached(permits, true, time, result),
-            _ => self.attempt_out_of_line(permits, mode, time, result),
+            AttemptMode::Blocks => self.attempt_on_cached(permits, true, &{ time }, &mut result),
+            _ => self.attempt_out_of_line(permits, mode, time, &mut result),
+        }
+        match result {
+            // As a plain grant it is checked against the sequence, which tells its policy.
+            Attempt::Untimed { start } => Attempt::Granted(Reservation::untimed(start)),
+            result => result,
         }
     }
 
     #[inline(always)]
-    fn attempt_on_cached(
-        &self,
-        permits: u64,
-        has_blocks: bool,
-        time: impl Fn() -> u64,
-        result: &mut Attempt,
-    ) {
+    fn attempt_on_cached(&self, n: u64, has_blocks: bool, time: ReadTime, result: &mut Attempt) {
         if let Some(key) = self.successors.get().and_then(|successors| successors.cache_key) {
-            with_cached(key, |cached| cached.attempt_request(permits, has_blocks, &time, result));
+            with_cached(key, |cached| cached.attempt_request(n, has_blocks, time, result));
         }
     }
 
@@ -217,12 +209,12 @@ impl<P: SinglePolicy> Generations<P> {
     fn attempt_out_of_line(
         &self,
         permits: u64,
-        mode: AttemptMode<'_, P>,
+        mode: AttemptMode<P>,
         time: impl Fn() -> u64,
         result: &mut Attempt,
     ) {
         if self.is_cacheable {
-            self.attempt_on_cached(permits, false, time, result);
+            self.attempt_on_cached(permits, false, &time, result);
         } else if let Some(node) = self.successors.get().and_then(Successors::load_newest) {
             *result = node.generation.attempt_request(permits, mode, time);
         }
@@ -239,7 +231,7 @@ impl<P: SinglePolicy> Generations<P> {
     #[inline]
     pub fn with_current<T>(
         &self,
-        time: ReadTime<'_>,
+        time: ReadTime,
         mut operation: impl FnMut(&Generation<P>) -> Result<T, UpdateError>,
     ) -> Result<T, UpdateError> {
         match operation(self.get_first()) {
@@ -251,7 +243,7 @@ impl<P: SinglePolicy> Generations<P> {
     #[inline(never)]
     fn with_successor<T>(
         &self,
-        time: ReadTime<'_>,
+        time: ReadTime,
         operation: &mut dyn FnMut(&Generation<P>) -> Result<T, UpdateError>,
     ) -> Result<T, UpdateError> {
         match self.with_last_used(&mut *operation) {
@@ -285,7 +277,7 @@ impl<P: SinglePolicy> Generations<P> {
         &self,
         policy: Option<&P>,
         edit: Edit,
-        time: ReadTime<'_>,
+        time: ReadTime,
     ) -> Result<(u64, u64), Retired> {
         let successors = self.successors.get_or_init(|| {
             let links = [(); 2].map(|()| Link(RwLock::new(None)));

@@ -7,23 +7,25 @@
 
 #[cfg(feature = "std")]
 mod cache;
-pub mod generation;
-pub mod layout;
-pub mod member;
+mod generation;
+mod layout;
+mod member;
 #[cfg_attr(not(feature = "std"), path = "no_migration.rs")]
 #[cfg_attr(not(feature = "keyed"), allow(dead_code))]
 mod migration;
 pub mod multi;
-pub mod settlement;
+mod settlement;
 mod tuple;
 
+use alloc::vec::Vec;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use generation::{Attempt, AttemptMode};
-use layout::PolicyLayout;
-use member::Member;
+pub use generation::{Attempt, AttemptMode, Generation, SinglePolicy};
+pub use layout::PolicyLayout;
+pub use member::{LockMode, Member, MemberStore};
 use migration::Generations;
-use multi::Probe;
+pub use multi::Probe;
+pub use settlement::Adjustment;
 
 use crate::algorithm::{Decision, QuotaStatus, ReadyTime, Request, Reservation};
 use crate::outcome::{Grant, NEVER, RECEIPT_BITS, UNKNOWN_RECEIPT};
@@ -80,6 +82,11 @@ impl<P: PolicyLayout> Store<P> {
         (0..P::COUNT).map(|index| P::get_member(&self.members, index))
     }
 
+    #[inline]
+    pub fn get_first_member(&self) -> &dyn Member {
+        P::get_member(&self.members, 0)
+    }
+
     #[inline(always)]
     pub fn get_state_id(&self) -> u64 {
         // Relaxed: it is set once, and guards no other data.
@@ -108,7 +115,7 @@ impl<P: PolicyLayout> Store<P> {
     }
 
     #[inline]
-    pub fn get_policy(&self, time: ReadTime<'_>) -> Result<P, Retired> {
+    pub fn get_policy(&self, time: ReadTime) -> Result<P, Retired> {
         P::load_policy(&self.members, time)
     }
 
@@ -117,7 +124,7 @@ impl<P: PolicyLayout> Store<P> {
     pub fn attempt_request(
         &self,
         permits: u64,
-        mode: AttemptMode<'_, P>,
+        mode: AttemptMode<P>,
         time: impl Fn() -> u64 + Copy,
     ) -> Attempt<Grant> {
         let sequence = self.get_sequence();
@@ -148,13 +155,12 @@ impl<P: PolicyLayout> Store<P> {
         }
     }
 
-    /// The general path. `conflict_timestamp` is from an attempt that lost a race.
+    /// The general path.
     #[inline]
     pub fn try_reserve(
         &self,
         request: Request,
-        conflict_timestamp: Option<u64>,
-        time: ReadTime<'_>,
+        time: ReadTime,
     ) -> Result<Decision<Grant>, Retired> {
         if request.permits == 0 {
             return Ok(Ok(self.create_empty_grant()));
@@ -162,7 +168,7 @@ impl<P: PolicyLayout> Store<P> {
         let (sequence, pause_end) = (self.get_sequence(), self.get_pause_end());
         let request = Request { not_before: request.not_before.max(pause_end), ..request };
         let decision = match P::COUNT {
-            1 => P::get_member(&self.members, 0).try_reserve(request, conflict_timestamp, time)?,
+            1 => self.get_first_member().try_reserve(request, time)?,
             _ => tuple::reserve_members(self, request, time)?,
         };
         if pause_end != 0
@@ -186,54 +192,45 @@ impl<P: PolicyLayout> Store<P> {
         Grant::new(stamp, reservation.due, reservation.delay, permits, receipt)
     }
 
-    /// As [`MemberStore::fits_now`](member::MemberStore::fits_now). A grant, unlike a refusal, may
+    /// As [`MemberStore::fits_now`]. A grant, unlike a refusal, may
     /// rest on a timestamp from before the words were loaded.
     #[inline(always)]
     pub fn fits_now(&self, permits: u64, now: Option<u64>) -> bool {
         self.get_pause_end() <= now.unwrap_or(0) && P::fits_now(&self.members, permits, now)
     }
 
-    /// When `permits` could be served. It charges nothing.
+    /// When `request` could be served. It charges nothing, but records a refusal.
     #[inline(always)]
     pub fn probe_request(
         &self,
-        permits: u64,
-        max_wait: u64,
+        request: &Request,
         time: impl Fn() -> u64,
     ) -> Result<Probe, Retired> {
-        let now = Some(time());
-        if self.fits_now(permits, now) {
-            return Ok(Probe::ready(now));
+        let now = request.get_time(&time);
+        if request.not_before <= now
+            && !request.is_divisible
+            && self.fits_now(request.permits, Some(now))
+        {
+            return Ok(Probe::ready(Some(now)));
         }
-        let request =
-            Request { not_before: self.get_pause_end(), ..Request::new(permits, max_wait) };
         // Rebuilt, so that the result above need not share the call's memory.
-        let Probe { now, wait, is_admitted } = self.compute_wait(request, &time)?;
+        let Probe { now, wait, is_admitted } = self.compute_wait(*request, &{ time })?;
         Ok(Probe { now, wait, is_admitted })
     }
 
-    /// Also records a refusal in each member whose own wait is too long.
     #[inline(never)]
-    fn compute_wait(&self, request: Request, time: ReadTime<'_>) -> Result<Probe, Retired> {
+    fn compute_wait(&self, request: Request, time: ReadTime) -> Result<Probe, Retired> {
         // A divisible request needs its last permit to pass as a single request.
-        let (start, queued_permits, permits) = match request.is_divisible {
-            true => (request.get_time(time), request.permits - 1, 1),
-            false => (0, 0, request.permits),
-        };
-        let mut ready_times = [ReadyTime::new(request.not_before); MAX_MEMBERS];
-        for (member, ready_time) in self.iter_members().zip(&mut ready_times) {
-            let own_time = member.get_ready_time(start, queued_permits, permits, time)?;
-            *ready_time = ready_time.merge_with(own_time);
+        let queued_permits = if request.is_divisible { request.permits - 1 } else { 0 };
+        let permits = request.permits - queued_permits;
+        let (now, ready_time) =
+            self.get_ready_time(queued_permits, permits, request.as_of, time)?;
+        let ready_time = ready_time.merge_with(ReadyTime::new(request.not_before));
+        if ready_time.check_wait(now, request.max_wait).is_err() {
+            self.iter_members().for_each(|member| member.record_refusal(now, time));
         }
-        let (now, mut merged) = (request.get_time(time), ReadyTime::default());
-        for (member, ready_time) in self.iter_members().zip(ready_times) {
-            if ready_time.check_wait(now, request.max_wait).is_err() {
-                member.record_refusal(time)?;
-            }
-            merged = merged.merge_with(ready_time);
-        }
-        let wait = merged.check_wait(now, NEVER).unwrap_or_else(|denied| denied.wait);
-        Ok(Probe { now: Some(now), wait, is_admitted: merged.admitted_at <= now })
+        let wait = ready_time.check_wait(now, NEVER).unwrap_or_else(|denied| denied.wait);
+        Ok(Probe { now: Some(now), wait, is_admitted: ready_time.admitted_at <= now })
     }
 
     /// The time, and when `permits` could be served after `queued_permits` others.
@@ -241,32 +238,28 @@ impl<P: PolicyLayout> Store<P> {
         &self,
         queued_permits: u64,
         permits: u64,
-        time: ReadTime<'_>,
+        as_of: Option<u64>,
+        time: ReadTime,
     ) -> Result<(u64, ReadyTime), Retired> {
+        let get_time = || as_of.unwrap_or_else(time);
         let mut ready_time = ReadyTime::new(self.get_pause_end());
         // Without a queue the result does not depend on the time, which is then read last.
-        let start = if queued_permits == 0 { 0 } else { time().max(ready_time.ready_at) };
+        let start = if queued_permits == 0 { 0 } else { get_time().max(ready_time.ready_at) };
         for member in self.iter_members() {
             let own_time = member.get_ready_time(start, queued_permits, permits, time)?;
             ready_time = ready_time.merge_with(own_time);
         }
-        Ok((time(), ready_time))
+        Ok((get_time(), ready_time))
     }
 
-    pub fn collect_statuses(
-        &self,
-        time: ReadTime<'_>,
-    ) -> Result<[Option<QuotaStatus>; MAX_MEMBERS], Retired> {
-        let mut statuses = [None; MAX_MEMBERS];
-        for (member, status) in self.iter_members().zip(&mut statuses) {
-            *status = Some(member.get_status(time)?.apply_pause(self.get_pause_end()));
-        }
-        Ok(statuses)
+    pub fn collect_statuses(&self, time: ReadTime) -> Result<Vec<QuotaStatus>, Retired> {
+        let statuses = self.iter_members().map(|member| member.get_status(time));
+        statuses.map(|status| Ok(status?.apply_pause(self.get_pause_end()))).collect()
     }
 
     #[inline]
-    pub fn get_status(&self, time: ReadTime<'_>) -> Result<QuotaStatus, Retired> {
-        let mut status = P::get_member(&self.members, 0).get_status(time)?;
+    pub fn get_status(&self, time: ReadTime) -> Result<QuotaStatus, Retired> {
+        let mut status = self.get_first_member().get_status(time)?;
         for member in self.iter_members().skip(1) {
             let member_status = member.get_status(time)?;
             status = QuotaStatus { now: member_status.now, ..status.merge_with(member_status) };

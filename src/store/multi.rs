@@ -29,8 +29,6 @@ impl Probe {
 pub trait Participants {
     type Error;
 
-    fn get_count(&self) -> usize;
-
     /// Probes every limit, and returns the longest wait.
     fn probe_request(&mut self) -> Result<Probe, Self::Error>;
 
@@ -44,6 +42,7 @@ pub trait Participants {
 #[inline(always)]
 pub fn reserve_all<P: Participants>(
     participants: &mut P,
+    count: usize,
     max_wait: u64,
 ) -> Result<Decision<()>, P::Error> {
     'round: loop {
@@ -51,7 +50,7 @@ pub fn reserve_all<P: Participants>(
         if wait == NEVER || wait > max_wait || !is_admitted {
             return Ok(Err(Denied { wait }));
         }
-        for index in 0..participants.get_count() {
+        for index in 0..count {
             let result = participants.commit_request(index, wait.min(max_wait));
             if matches!(result, Ok(Ok(()))) {
                 continue;

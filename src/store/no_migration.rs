@@ -1,7 +1,6 @@
 //! `migration.rs` without `std`, where a member has one generation for life.
 
-use super::ReadTime;
-use super::generation::{Attempt, AttemptMode, Generation, SinglePolicy};
+use super::{Attempt, AttemptMode, Generation, ReadTime, SinglePolicy};
 use crate::algorithm::Edit;
 use crate::state::Retired;
 
@@ -20,13 +19,11 @@ impl<P: SinglePolicy> Generations<P> {
         None
     }
 
-    pub fn attempt_on_successor<T>(&self, _: u64, _: AttemptMode<'_, P>, _: T, _: &mut Attempt) {}
+    pub fn attempt_on_successor<T>(&self, _: u64, _: AttemptMode<P>, _: T) -> Attempt {
+        Attempt::Retired
+    }
 
-    pub fn with_current<T>(
-        &self,
-        _: ReadTime<'_>,
-        operation: impl FnOnce(&Generation<P>) -> T,
-    ) -> T {
+    pub fn with_current<T>(&self, _: ReadTime, operation: impl FnOnce(&Generation<P>) -> T) -> T {
         operation(&self.0)
     }
 
@@ -34,7 +31,7 @@ impl<P: SinglePolicy> Generations<P> {
         &self,
         _: Option<&P>,
         _: Edit,
-        _: ReadTime<'_>,
+        _: ReadTime,
     ) -> Result<(u64, u64), Retired> {
         Err(Retired)
     }

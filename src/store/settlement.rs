@@ -26,29 +26,18 @@
 use core::cell::Cell;
 use core::sync::atomic::Ordering::{AcqRel, Relaxed};
 
-use super::layout::PolicyLayout;
-use super::member::{Context, LockMode};
-use super::{MAX_MEMBERS, ReadTime, Store};
+use super::{LockMode, MAX_MEMBERS, PolicyLayout, ReadTime, Store, member::Context};
 use crate::algorithm::{Refund, Reservation};
 use crate::outcome::{Grant, RECEIPT_BITS, UNKNOWN_RECEIPT};
 use crate::state::Retired;
 
+/// A `Charge` needs no permits to be available, and is an overrun of `grant` if there is one. Its
+/// `uncharged` counts down for each member, so that a retry after an eviction charges the rest.
 #[derive(Clone, Copy)]
 pub enum Adjustment<'a> {
-    Refund {
-        grant: &'a Grant,
-        permits: u64,
-        lock_mode: LockMode,
-    },
-    /// A charge that needs no permits to be available: an overrun of `grant`, if there is one.
-    /// `uncharged` counts down for each member, so that a retry after an eviction charges the rest.
-    Charge {
-        grant: Option<&'a Grant>,
-        uncharged: &'a [Cell<u64>; MAX_MEMBERS],
-    },
-    Pause {
-        duration: u64,
-    },
+    Refund { grant: &'a Grant, permits: u64, lock_mode: LockMode },
+    Charge { grant: Option<&'a Grant>, uncharged: &'a [Cell<u64>; MAX_MEMBERS] },
+    Pause { duration: u64 },
     Reset,
 }
 
@@ -62,18 +51,18 @@ impl<P: PolicyLayout> Store<P> {
     /// Returns whether any permits were restored.
     pub fn apply_adjustment(
         &self,
-        adjustment: Adjustment<'_>,
-        time: ReadTime<'_>,
+        adjustment: Adjustment,
+        time: ReadTime,
     ) -> Result<bool, Retired> {
-        let mut is_restored = false;
+        let (mut is_restored, context) = (false, self.create_context(time, LockMode::Wait));
         match adjustment {
             Adjustment::Refund { grant, permits, lock_mode } => {
-                is_restored = self.refund_member(0, grant, permits, lock_mode, time)?;
+                let refund = |index| {
+                    self.refund_member(index, grant, permits, Context { lock_mode, ..context })
+                };
+                is_restored = refund(0)?;
                 // An eviction is not reported from here on: a retry would refund a member twice.
-                for index in 1..P::COUNT {
-                    let result = self.refund_member(index, grant, permits, lock_mode, time);
-                    is_restored |= result.unwrap_or(false);
-                }
+                (1..P::COUNT).for_each(|index| is_restored |= refund(index).unwrap_or(false));
             }
             Adjustment::Charge { grant, uncharged } => {
                 let min_sequence = Some(self.reset_sequence.load(Relaxed));
@@ -87,21 +76,15 @@ impl<P: PolicyLayout> Store<P> {
                 let end = time().saturating_add(duration);
                 // Under the first member's lock, so that an eviction sees the pause or precedes it.
                 let pause = || _ = self.paused_until.fetch_max(end, AcqRel);
-                P::get_member(&self.members, 0).run_locked(time, &pause)?;
+                self.get_first_member().run_locked(time, &pause)?;
             }
             Adjustment::Reset => {
-                let context = Context { time, sequence: &self.sequence };
                 self.iter_members().try_for_each(|member| member.reset_state(context))?;
                 self.void_grants(self.get_sequence());
                 self.paused_until.store(0, Relaxed);
             }
         }
         Ok(is_restored)
-    }
-
-    /// As [`Member::close_block`](super::member::Member::close_block).
-    pub fn close_block(&self, time: ReadTime<'_>) -> Result<u64, Retired> {
-        P::get_member(&self.members, 0).close_block(time)
     }
 
     /// Ignores the overruns of grants from before a reset, which left the sequence at `sequence`.
@@ -116,8 +99,16 @@ impl<P: PolicyLayout> Store<P> {
         Grant::new(stamp, 0, 0, 0, 0)
     }
 
-    pub fn set_policy(&self, policy: &P, time: ReadTime<'_>) -> Result<(), Retired> {
-        policy.store_policy(&self.members, Context { time, sequence: &self.sequence })
+    pub fn set_policy(&self, policy: &P, time: ReadTime) -> Result<(), Retired> {
+        policy.store_policy(&self.members, self.create_context(time, LockMode::Wait))
+    }
+
+    pub(super) fn create_context<'a>(
+        &'a self,
+        time: ReadTime<'a>,
+        lock_mode: LockMode,
+    ) -> Context<'a> {
+        Context { time, sequence: &self.sequence, lock_mode }
     }
 
     /// The sequence number of `grant`, if this state made it.
@@ -132,8 +123,7 @@ impl<P: PolicyLayout> Store<P> {
         index: usize,
         grant: &Grant,
         returned_permits: u64,
-        lock_mode: LockMode,
-        time: ReadTime<'_>,
+        context: Context,
     ) -> Result<bool, Retired> {
         let Some(sequence) = self.find_sequence(grant).filter(|_| returned_permits > 0) else {
             return Ok(false);
@@ -145,7 +135,6 @@ impl<P: PolicyLayout> Store<P> {
         let reservation = Reservation { due: grant.due, delay: grant.delay, receipt };
         let granted_permits = grant.get_permits();
         let refund = Refund { reservation, sequence, granted_permits, returned_permits };
-        let context = Context { time, sequence: &self.sequence };
-        P::get_member(&self.members, index).refund_charge(refund, lock_mode, context)
+        P::get_member(&self.members, index).refund_charge(refund, context)
     }
 }

@@ -1,10 +1,7 @@
 //! A request to a tuple: members that share a clock, and are charged by [`reserve_all`].
 
-use super::Store;
-use super::generation::{Attempt, AttemptMode};
-use super::layout::PolicyLayout;
-use super::member::LockMode;
-use super::multi::{Participants, Probe, reserve_all};
+use super::multi::{Participants, reserve_all};
+use super::{Attempt, AttemptMode, LockMode, PolicyLayout, Probe, Store};
 use crate::algorithm::{Decision, Request, Reservation};
 use crate::outcome::RECEIPT_BITS;
 use crate::state::Retired;
@@ -23,27 +20,16 @@ impl<P: PolicyLayout, T: Fn() -> u64 + Copy> Participants for TupleRequest<'_, P
     type Error = Retired;
 
     #[inline(always)]
-    fn get_count(&self) -> usize {
-        P::COUNT
-    }
-
-    #[inline(always)]
     fn probe_request(&mut self) -> Result<Probe, Retired> {
         let sequence = self.store.get_sequence();
-        let now = self.request.get_time(self.time);
-        let is_plain = self.request.not_before <= now && !self.request.is_divisible;
-        let probe =
-            match is_plain && P::fits_now(&self.store.members, self.request.permits, Some(now)) {
-                true => Probe::ready(Some(now)),
-                false => self.store.compute_wait(self.request, &{ self.time })?,
-            };
+        let probe = self.store.probe_request(&self.request, self.time)?;
         (self.sequence, self.now, self.reservation.receipt) = (sequence, probe.now.unwrap_or(0), 0);
         Ok(probe)
     }
 
     #[inline(always)]
     fn commit_request(&mut self, index: usize, wait: u64) -> Result<Decision<()>, Retired> {
-        let (members, now) = (&self.store.members, self.now);
+        let (members, now, time) = (&self.store.members, self.now, self.time);
         let attempt = match self.request.delay_by(now, wait).is_immediate() {
             true => P::attempt_request(
                 members,
@@ -57,11 +43,8 @@ impl<P: PolicyLayout, T: Fn() -> u64 + Copy> Participants for TupleRequest<'_, P
         let decision = match attempt {
             Attempt::Granted(reservation) => Ok(reservation),
             Attempt::Refused(denied) => Err(denied),
-            _ => P::get_member(members, index).try_reserve(
-                self.request.delay_by(now, wait),
-                None,
-                &{ self.time },
-            )?,
+            _ => P::get_member(members, index)
+                .try_reserve(self.request.delay_by(now, wait), &{ time })?,
         };
         Ok(decision.map(|Reservation { receipt, .. }| {
             let bits = Store::<P>::RECEIPT_BITS;
@@ -75,7 +58,12 @@ impl<P: PolicyLayout, T: Fn() -> u64 + Copy> Participants for TupleRequest<'_, P
     fn roll_back_request(&mut self, index: usize) {
         let Self { store, request: Request { permits, .. }, time, sequence, .. } = *self;
         let grant = store.create_grant(self.reservation, permits, sequence);
-        let _evicted = store.refund_member(index, &grant, permits, LockMode::Bounded, &time);
+        let _evicted = store.refund_member(
+            index,
+            &grant,
+            permits,
+            store.create_context(&time, LockMode::Bounded),
+        );
     }
 }
 
@@ -87,5 +75,5 @@ pub(super) fn reserve_members<P: PolicyLayout>(
 ) -> Result<Decision, Retired> {
     let reservation = Reservation { due: 0, delay: 0, receipt: 0 };
     let mut tuple = TupleRequest { store, request, time, sequence: 0, now: 0, reservation };
-    Ok(reserve_all(&mut tuple, request.max_wait)?.map(|()| tuple.reservation))
+    Ok(reserve_all(&mut tuple, P::COUNT, request.max_wait)?.map(|()| tuple.reservation))
 }

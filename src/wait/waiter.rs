@@ -1,7 +1,8 @@
 //! What a caller does between joining the queue and leaving it: async, or blocking.
 
 use std::future::poll_fn;
-use std::task::{Poll, Waker};
+use std::sync::{Mutex, PoisonError};
+use std::task::{Context, Poll, Waker, ready};
 
 use super::queue::{WaitProgress, WaitRequest};
 use super::{BoxFuture, QueueRef, QueueStore, TimedGrant, TimedStore};
@@ -58,11 +59,48 @@ pub async fn wait_in_queue(
             };
             timer.take_if(|(time, _)| *time != wake_at);
             let (_, sleep) = timer.get_or_insert_with(|| (wake_at, store.sleep_until(wake_at)));
-            std::task::ready!(sleep.as_mut().poll(context));
+            ready!(sleep.as_mut().poll(context));
             timer = None;
         }
     })
     .await
+}
+
+pub async fn wait_for_grant(
+    store: &dyn TimedStore,
+    permits: u64,
+    timeout: u64,
+) -> Result<Grant, Denied> {
+    Ok(wait_in_queue(store, permits, timeout, false).await?.grant)
+}
+
+/// A wait for permits that a `poll` method can own. It allocates only if it queues, and dropping it
+/// then costs no permit.
+// The mutex is never locked. It only keeps the adapters `Sync`.
+#[derive(Default)]
+pub struct PermitWait<'a>(pub Option<Mutex<BoxFuture<'a, Result<Grant, Denied>>>>);
+
+impl<'a> PermitWait<'a> {
+    /// The closures count only on the call that starts a wait.
+    #[inline(always)]
+    pub fn poll_grant(
+        &mut self,
+        context: &mut Context<'_>,
+        try_bypass_queue: impl FnOnce() -> Option<Grant>,
+        start_wait: impl FnOnce() -> BoxFuture<'a, Result<Grant, Denied>>,
+    ) -> Poll<Result<Grant, Denied>> {
+        if self.0.is_none() {
+            ready!(poll_budget(context));
+            if let Some(grant) = try_bypass_queue() {
+                return Poll::Ready(Ok(grant));
+            }
+        }
+        let future = self.0.get_or_insert_with(|| Mutex::new(start_wait()));
+        let future = future.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let result = ready!(future.as_mut().poll(context));
+        self.0 = None;
+        Poll::Ready(result)
+    }
 }
 
 pub fn block_in_queue(store: &dyn QueueStore, permits: u64, timeout: u64) -> Result<Grant, Denied> {
@@ -78,8 +116,8 @@ pub fn block_in_queue(store: &dyn QueueStore, permits: u64, timeout: u64) -> Res
 
 /// Spends a unit of tokio's cooperative budget, so that a loop of calls that never wait still yields.
 #[inline(always)]
-pub fn poll_budget(_context: &mut std::task::Context<'_>) -> Poll<()> {
+pub fn poll_budget(_context: &mut Context<'_>) -> Poll<()> {
     #[cfg(feature = "tokio")]
-    std::task::ready!(tokio::task::coop::poll_proceed(_context)).made_progress();
+    ready!(tokio::task::coop::poll_proceed(_context)).made_progress();
     Poll::Ready(())
 }

@@ -117,6 +117,17 @@ fn converted_window_expires_used_permits_last() {
 }
 
 #[test]
+fn window_with_reservation_keeps_permits_left() {
+    let [token, window, ..] = list_policies(Rate::per_hour(10));
+    let (limiter, _) = create_limiter(window);
+    let grant = limiter.try_acquire_n(10).unwrap();
+    limiter.reserve(1, Duration::MAX).unwrap();
+    limiter.refund(grant);
+    limiter.set_policy(token);
+    assert_eq!(limiter.available(), 9);
+}
+
+#[test]
 fn debt_keeps_its_due_time_across_kinds() {
     let policies = list_policies(Rate::per_second(10));
     for (previous, next) in

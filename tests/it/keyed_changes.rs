@@ -262,3 +262,31 @@ fn stale_grant_is_not_read_under_default_from_before_its_entry() {
     limiter.refund(&1, grant);
     assert_eq!(limiter.available(&1), 0);
 }
+
+#[test]
+fn evicted_key_recovers_at_new_default_rate() {
+    let create_policies =
+        |rate| [AnyPolicy::from(TokenBucket::new(rate)), SlidingWindow::new(rate).into()];
+    for slow in create_policies(Rate::per_day(10)) {
+        for (fast, is_paused) in create_policies(Rate::per_second(10))
+            .into_iter()
+            .flat_map(|fast| [(fast, false), (fast, true)])
+        {
+            let (clock, limiter) = create_keyed(slow, 1);
+            limiter.try_acquire_n(&0, 10).unwrap();
+            if is_paused {
+                limiter.select_key(&0).pause_grants(Duration::from_secs(60));
+            }
+            limiter.select_key(&1).charge_permits(11);
+            assert_eq!(limiter.overflow_count(), 1);
+            limiter.set_policy(fast);
+            assert_eq!(limiter.available(&0), 0, "{slow:?} to {fast:?}");
+            clock.advance_nanos(SECOND);
+            assert_eq!(
+                limiter.available(&0),
+                if is_paused { 0 } else { 10 },
+                "{slow:?} to {fast:?}"
+            );
+        }
+    }
+}
