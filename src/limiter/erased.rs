@@ -33,7 +33,7 @@ pub trait SyncRateLimiter {
     fn as_limit(&self, _: Seal) -> &dyn Limit;
 }
 
-/// A [`SyncRateLimiter`] whose clock is a [`Timer`], so that async code can wait for it, or an
+/// A [`SyncRateLimiter`] whose clock is a [`Timer`](crate::Timer), so that async code can wait for it, or an
 /// [`AnyLimiter`](crate::AnyLimiter). It is what
 /// [`acquire_all`](crate::acquire_all) and the [adapters](crate::adapter) need. The trait is sealed.
 ///

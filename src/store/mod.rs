@@ -213,8 +213,9 @@ impl<P: PolicyLayout> Store<P> {
         {
             return Ok(Probe::ready(Some(now)));
         }
-        // Rebuilt, so that the result above need not share the call's memory.
-        let Probe { now, wait, is_admitted } = self.compute_wait(*request, &{ time })?;
+        // Both are rebuilt, so that the path above need not share the call's memory.
+        let request = Request { conflict_timestamp: None, ..*request };
+        let Probe { now, wait, is_admitted } = self.compute_wait(request, &{ time })?;
         Ok(Probe { now, wait, is_admitted })
     }
 

@@ -90,7 +90,8 @@ fn check_suspended_request(grant_count: usize, prepare: fn(&Bucket, Option<Grant
         loom::model(move || {
             let clock = CoarseClock::default();
             let limiter = Rc::new(Bucket::with_clock(POLICY, clock.clone()));
-            let last_grant = (0..grant_count).filter_map(|_| limiter.try_acquire().ok()).last();
+            let last_grant =
+                (0..grant_count).fold(None, |last, _| limiter.try_acquire().ok().or(last));
             let (other, time) = (limiter.clone(), clock.clone());
             let racing_calls = move || {
                 prepare(&other, last_grant);

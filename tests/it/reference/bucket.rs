@@ -178,7 +178,7 @@ impl Model {
             let paid_until = self.read_time().max(if is_newest { 0 } else { self.last_due });
             // A receipt has 31 bits.
             let tolerance =
-                2 * self.get_tolerance() + (self.exact.capacity / self.exact.per_second >> 29);
+                2 * self.get_tolerance() + ((self.exact.capacity / self.exact.per_second) >> 29);
             let expected = returned_time.min(repaid_at - paid_until);
             assert!(
                 before - after >= expected - tolerance,
