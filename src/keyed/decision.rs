@@ -41,6 +41,12 @@ where
         self.policy.as_ref().is_none_or(|policy| policy == default)
     }
 
+    /// The algorithm of an inline word, if one can serve this handle.
+    #[inline(always)]
+    pub(super) fn get_inline_algorithm<'a>(&self, default: &'a P) -> Option<&'a Gcra> {
+        default.as_gcra().filter(|_| self.accepts_default(default))
+    }
+
     /// Whether `entry` has the policy that a call needs. Only a charge restores the default.
     #[inline]
     pub(super) fn accepts_entry(
@@ -264,9 +270,7 @@ where
             // The debts that a new key starts from bound its use from now on, and not earlier.
             request.as_of = Some(now);
         }
-        if let Some(gcra) =
-            shard.default.policy.as_gcra().filter(|_| self.accepts_default(&shard.default.policy))
-        {
+        if let Some(gcra) = self.get_inline_algorithm(&shard.default.policy) {
             let new_word = AtomicState::new(0);
             if slot.is_none() {
                 new_word.restore_state(

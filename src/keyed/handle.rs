@@ -186,11 +186,7 @@ where
         let read_slot =
             |table: &ShardTable<K, P>, index, word: &AtomicState| match word.load_state() {
                 Ok(observed) => {
-                    let gcra = table
-                        .default
-                        .policy
-                        .as_gcra()
-                        .filter(|_| self.accepts_default(&table.default.policy))?;
+                    let gcra = self.get_inline_algorithm(&table.default.policy)?;
                     Some(gcra.compute_status(observed.get_value(), time()))
                 }
                 Err(Retired) => {
@@ -212,11 +208,7 @@ where
         let probe_slot =
             |table: &ShardTable<K, P>, index, word: &AtomicState| match word.load_state() {
                 Ok(observed) => {
-                    let gcra = table
-                        .default
-                        .policy
-                        .as_gcra()
-                        .filter(|_| self.accepts_default(&table.default.policy))?;
+                    let gcra = self.get_inline_algorithm(&table.default.policy)?;
                     let now = time();
                     gcra.fits_now(&(), observed.get_value(), now, permits)
                         .then_some(Probe::ready(Some(now)))

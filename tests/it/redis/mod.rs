@@ -273,7 +273,7 @@ async fn only_own_grants_since_reset_overrun() {
     let (node, rate) = (Node::start_node("").await, Rate::per_hour(20));
     for policy in [AnyPolicy::from(TokenBucket::new(rate)), SlidingWindow::new(rate).into()] {
         let limiter = RedisLimiter::new(node.create_server(), "reset", policy);
-        let [ann, bob] = ["ann", "bob"].map(|key| limiter.select_owned_key(key.to_owned()));
+        let [ann, bob] = ["ann", "bob"].map(|key| limiter.select_owned_key(key));
         let stale = ann.try_acquire().await.unwrap();
         assert!(limiter.reset("ann").await);
         let own = ann.try_acquire().await.unwrap();
