@@ -284,13 +284,13 @@ impl CompiledRules {
             return None;
         }
         match reserve_local_members(&members, 0) {
-            Ok(grants) => Some(self.admit_locally(charges, &members, grants, 0)),
+            Ok(grants) => Some(self.build_local_admission(charges, &members, grants, 0)),
             Err((index, denied)) => (denied.wait > members[index].rule.source.max_wait)
                 .then(|| members[index].refuse_request(denied)),
         }
     }
 
-    fn admit_locally(
+    fn build_local_admission(
         &self,
         charges: &[RuleCharge],
         members: &[MemberCharge<'_>],
@@ -307,11 +307,11 @@ impl CompiledRules {
     }
 
     /// Waits in the queues of the rules that allow it, or for Redis.
-    pub async fn decide_later(&self, charges: &[RuleCharge]) -> Outcome {
+    pub async fn decide_deferred(&self, charges: &[RuleCharge]) -> Outcome {
         let members = self.collect_enforced(charges);
         #[cfg(feature = "redis")]
         if self.redis.is_some() {
-            return self.decide_remotely(charges, &members).await;
+            return self.decide_on_redis(charges, &members).await;
         }
         let handles: Vec<_> = members.iter().map(MemberCharge::select_local).collect();
         let mut waiting: Vec<_> = (members.iter().zip(&handles))
@@ -321,7 +321,7 @@ impl CompiledRules {
             Ok(()) => {
                 let grants = collect_grants(waiting);
                 let delay = grants.iter().map(|grant| grant.delay).max().unwrap_or(0);
-                self.admit_locally(
+                self.build_local_admission(
                     charges,
                     &members,
                     grants.into_iter().map(|grant| (grant, None)).collect(),
@@ -333,7 +333,7 @@ impl CompiledRules {
     }
 
     #[cfg(feature = "redis")]
-    async fn decide_remotely(
+    async fn decide_on_redis(
         &self,
         charges: &[RuleCharge],
         members: &[MemberCharge<'_>],

@@ -175,7 +175,7 @@ impl RuleSet {
             Ok(outcome) => Progress::Decided(self.conclude_decision(outcome, request)),
             Err(charges) => {
                 let rules = Arc::clone(rules);
-                Progress::Deferred(Box::pin(async move { rules.decide_later(&charges).await }))
+                Progress::Deferred(Box::pin(async move { rules.decide_deferred(&charges).await }))
             }
         }
     }
