@@ -5,7 +5,6 @@ use std::convert::Infallible;
 use std::future::{poll_fn, ready};
 
 use super::erased::{RateLimiter, SyncRateLimiter, get_limit, get_timed_store};
-use super::limit::Limit;
 use crate::algorithm::{Decision, Request};
 use crate::outcome::{Denied, Grant, NEVER};
 use crate::store::multi::{Participants, Probe, reserve_all};
@@ -128,15 +127,16 @@ fn merge_charges<L: SyncRateLimiter + ?Sized>(charges: &mut [Charge<L>]) {
     let mut first_indices = (charges.len() > MAX_PAIRWISE_COUNT).then(HashMap::new);
     for index in 0..charges.len() {
         let limit = get_limit(charges[index].limiter);
-        let get_identity = |limit: &dyn Limit| (limit.get_state_id(), limit.compute_key_id());
         let is_same = |other: &Charge<L>| {
             let other = get_limit(other.limiter);
             other.get_state_id() == limit.get_state_id()
-                && get_identity(other) == get_identity(limit)
+                && other.compute_key_id() == limit.compute_key_id()
         };
         let first_index = match &mut first_indices {
             None => charges[..index].iter().position(is_same).unwrap_or(index),
-            Some(indices) => *indices.entry(get_identity(limit)).or_insert(index),
+            Some(indices) => {
+                *indices.entry((limit.get_state_id(), limit.compute_key_id())).or_insert(index)
+            }
         };
         if first_index < index {
             let permits = std::mem::take(&mut charges[index].permits);
