@@ -31,6 +31,8 @@ MUTANTS = [
     Mutant("a migration that reads the word before retiring it", "no_decision_mixes", "state.rs",
            "self.0.fetch_or(RETIRED, AcqRel) & !RETIRED",
            "(self.0.load(Acquire) & !RETIRED, self.0.fetch_or(RETIRED, AcqRel)).0"),
+    Mutant("a word that is retired before its plan is published", "no_decision_mixes", "store/migration.rs",
+           "let policy = *policy.unwrap_or", "current.word.retire_state(); let policy = *policy.unwrap_or"),
     Mutant("an eviction that does not retire the word", "keyed::bucket_eviction", "state.rs",
            "self.compare_and_swap(self.value | RETIRED)", "self.compare_and_swap(self.value)"),
     Mutant("a refusal on a reading from before a lost race", "racing_clock", "algorithm/retry.rs",

@@ -8,13 +8,13 @@ pub(crate) use portable_atomic::AtomicU64;
 pub(crate) use spin::{Mutex, MutexGuard, lock_mutex, try_lock_mutex};
 #[cfg(atomic_limiter_loom)]
 pub(crate) use {
-    loom::sync::{Mutex, MutexGuard, OnceBox, RwLock, atomic::AtomicU64},
+    loom::sync::{Mutex, MutexGuard, OnceBox, RwLock, RwLockReadGuard, atomic::AtomicU64},
     loom::thread_local,
 };
 #[cfg(all(feature = "std", not(atomic_limiter_loom)))]
 pub(crate) use {
     once_cell::race::OnceBox,
-    std::sync::{Mutex, MutexGuard, RwLock},
+    std::sync::{Mutex, MutexGuard, RwLock, RwLockReadGuard},
     std::thread_local,
 };
 

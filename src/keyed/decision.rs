@@ -19,7 +19,7 @@ use crate::limiter::limit::Limit;
 use crate::outcome::{Denied, Grant};
 use crate::policy::Policy;
 use crate::state::{AtomicState, Retired, UpdateError};
-use crate::store::{Attempt, AttemptMode, ReadTime};
+use crate::store::{Attempt, ReadTime};
 
 impl<K, Q, P, C, S> KeyHandle<'_, K, Q, P, C, S>
 where
@@ -48,7 +48,7 @@ where
     }
 
     /// Whether `entry` has the policy that a call needs. Only a charge restores the default.
-    #[inline]
+    #[inline(always)]
     pub(super) fn accepts_entry(
         &self,
         entry: &KeyEntry<P>,
@@ -57,7 +57,7 @@ where
     ) -> bool {
         match &self.policy {
             _ if entry.get_policy_version() == PINNED_POLICY => true,
-            Some(policy) => entry.store.get_policy(time).is_ok_and(|current| current == *policy),
+            Some(policy) => policy.is_policy_of(&entry.store.members, time),
             None => !is_charge || entry.get_policy_version() != SUPPLIED_POLICY,
         }
     }
@@ -164,15 +164,14 @@ where
         permits: u64,
         as_of: Option<u64>,
     ) -> Option<(Result<Grant, Denied>, u64)> {
+        let time = self.limiter.timeline.get_reader();
         let entry = table.get_entry(index).filter(|entry| {
-            !entry.has_uncounted_migrations()
-                && (self.policy.is_some() || entry.get_policy_version() != SUPPLIED_POLICY)
+            !entry.has_uncounted_migrations() && self.accepts_entry(entry, true, &time)
         })?;
         let now = Cell::new(as_of.unwrap_or(0));
-        let mode = self.policy.as_ref().map_or(AttemptMode::Timed, AttemptMode::Expect);
         let attempt = match as_of {
-            None => entry.store.attempt_request(permits, mode, self.record_time(&now)),
-            Some(now) => entry.store.attempt_request(permits, mode, move || now),
+            None => entry.store.attempt_request(permits, false, self.record_time(&now)),
+            Some(now) => entry.store.attempt_request(permits, false, move || now),
         };
         match attempt {
             Attempt::Granted(grant) => Some((Ok(grant), now.get())),

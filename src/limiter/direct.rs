@@ -12,9 +12,7 @@ use crate::clock::{Clock, DefaultClock, Timeline};
 use crate::outcome::{Denied, Grant};
 use crate::policy::{ConstPolicy, Policy};
 use crate::state::Retired;
-use crate::store::{
-    Adjustment, Attempt, AttemptMode, MemberStore, Probe, ReadTime, Store, create_state_id,
-};
+use crate::store::{Adjustment, Attempt, MemberStore, Probe, ReadTime, Store, create_state_id};
 use crate::sync::const_fn;
 #[cfg(feature = "std")]
 use crate::wait::queue::WaitQueue;
@@ -134,10 +132,10 @@ impl<P: Policy, C: Clock> Limiter<P, C> {
 impl<P: Policy, C: Clock> Limit for Limiter<P, C> {
     #[inline(always)]
     fn try_acquire_now(&self, permits: u64, as_of: Option<u64>) -> Result<Grant, Denied> {
-        let mode = if self.has_blocks() { AttemptMode::Blocks } else { AttemptMode::Timed };
+        let has_blocks = self.has_blocks();
         let attempt = match as_of {
-            None => self.store.attempt_request(permits, mode, self.timeline.get_reader()),
-            Some(now) => self.store.attempt_request(permits, mode, move || now),
+            None => self.store.attempt_request(permits, has_blocks, self.timeline.get_reader()),
+            Some(now) => self.store.attempt_request(permits, has_blocks, move || now),
         };
         let conflict_timestamp = match attempt {
             Attempt::Granted(grant) => return Ok(grant),

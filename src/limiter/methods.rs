@@ -60,7 +60,7 @@ macro_rules! implement_limiter_methods {
 
         /// The policy in force. [`set_policy`](Self::set_policy) has an example.
         pub fn get_policy(&self) -> P {
-            self.read_store(Store::get_policy)
+            self.read_store(|store, time| P::load_policy(&store.members, time))
         }
 
         /// Reserves `n` permits that fall due within `max_wait`. The caller owes

@@ -92,6 +92,16 @@ macro_rules! implement_policy {
             fn get_algorithm(&self) -> &$algorithm {
                 &self.0
             }
+
+            #[cfg(feature = "std")]
+            #[inline(always)]
+            fn with_cache<T>(
+                operation: impl FnOnce(&$crate::store::ThreadCache<$crate::store::Generation<Self>>) -> T,
+            ) -> Option<T> {
+                use $crate::store::{Generation, ThreadCache};
+                $crate::sync::thread_local!(static CACHE: ThreadCache<Generation<$policy>> = const { ThreadCache::new() });
+                CACHE.try_with(operation).ok()
+            }
         }
     };
 }

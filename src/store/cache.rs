@@ -1,26 +1,16 @@
-//! Each thread's references to the generations that it used last, so that a decision after a
+//! A thread's references to the generations that it used last, so that a decision after a
 //! migration writes no reference count.
 
-use std::any::Any;
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::{Attempt, ReadTime};
-use crate::sync::thread_local;
-
 const ENTRY_COUNT: usize = 8;
 
-/// A generation of any policy. A decision calls it directly, since a downcast would cost as much
-/// as an untimed grant.
-pub trait CachedGeneration: Any {
-    /// It sets `result` in place, since the wide loads of a copy would stall on narrow stores.
-    fn attempt_request(&self, permits: u64, has_blocks: bool, time: ReadTime, result: &mut Attempt);
-}
+type Entry<T> = RefCell<Option<(u64, Arc<T>)>>;
 
-type Entry = RefCell<Option<(u64, Arc<dyn CachedGeneration>)>>;
-
-thread_local!(static ENTRIES: [Entry; ENTRY_COUNT] = const { [const { RefCell::new(None) }; ENTRY_COUNT] });
+/// Each policy has a thread-local one, since a downcast would cost as much as an untimed grant.
+pub struct ThreadCache<T>([Entry<T>; ENTRY_COUNT]);
 
 /// Consecutive, so that limiters that change at about the same time use different entries.
 pub fn create_cache_key() -> u64 {
@@ -29,25 +19,21 @@ pub fn create_cache_key() -> u64 {
     NEXT.fetch_add(1, Relaxed)
 }
 
-#[inline(always)]
-pub fn with_cached<R>(key: u64, operation: impl FnOnce(&dyn CachedGeneration) -> R) -> Option<R> {
-    let lookup = ENTRIES.try_with(
-        #[inline(always)]
-        |entries| {
-            let entry = entries[key as usize % ENTRY_COUNT].try_borrow().ok()?;
-            let (_, value) = entry.as_ref().filter(|(cached_key, _)| *cached_key == key)?;
-            Some(operation(&**value))
-        },
-    );
-    lookup.ok().flatten()
-}
+impl<T> ThreadCache<T> {
+    pub(crate) const fn new() -> Self {
+        Self([const { RefCell::new(None) }; ENTRY_COUNT])
+    }
 
-pub fn store_cached(key: u64, value: Arc<dyn CachedGeneration>) {
-    // The entry is borrowed if a user's clock calls a limiter, and gone while the thread exits.
-    let _ = ENTRIES.try_with(|entries| {
-        entries[key as usize % ENTRY_COUNT]
-            .try_borrow_mut()
-            .map(|mut entry| entry.replace((key, value)))
-            .ok()
-    });
+    #[inline(always)]
+    pub(super) fn with_entry<R>(&self, key: u64, operation: impl FnOnce(&T) -> R) -> Option<R> {
+        let entry = self.0[key as usize % ENTRY_COUNT].try_borrow().ok()?;
+        Some(operation(&entry.as_ref().filter(|(cached_key, _)| *cached_key == key)?.1))
+    }
+
+    pub(super) fn store_entry(&self, key: u64, value: Arc<T>) {
+        // The entry is borrowed if a user's clock calls a limiter.
+        if let Ok(mut entry) = self.0[key as usize % ENTRY_COUNT].try_borrow_mut() {
+            *entry = Some((key, value));
+        }
+    }
 }

@@ -1,10 +1,15 @@
 //! One policy with its state, and the single attempt that a fast path makes on it.
 
+#[cfg(feature = "std")]
+use super::ThreadCache;
 use crate::algorithm::block::{Block, BlockOutcome, BlockState};
 use crate::algorithm::{Algorithm, Request, Reservation, Times, any::AnyAlgorithm};
 use crate::outcome::Denied;
 use crate::state::{AtomicState, ObservedState, UpdateError};
 use crate::sync::const_fn;
+
+/// Reads the time on the store's timeline.
+pub type ReadTime<'a> = &'a dyn Fn() -> u64;
 
 /// The outcome of one compare-and-swap attempt. Only a grant has charged anything.
 ///
@@ -19,14 +24,18 @@ pub enum Attempt<T = Reservation> {
     NeedsSlowPath,
 }
 
-/// What a fast path adds to a plain attempt.
-#[derive(Clone, Copy)]
-pub enum AttemptMode<'a, P> {
-    Timed,
-    /// Takes from a bucket's open block, or opens one.
-    Blocks,
-    /// Leaves any policy but this one to the slow path.
-    Expect(&'a P),
+impl Attempt {
+    /// Converts either kind of grant to a `Granted`.
+    #[inline(always)]
+    pub fn map_grant<T>(self, convert: impl FnOnce(Reservation) -> T) -> Attempt<T> {
+        match self {
+            Self::Granted(reservation) => Attempt::Granted(convert(reservation)),
+            Self::Untimed { start } => Attempt::Granted(convert(Reservation::untimed(start))),
+            Self::Refused(denied) => Attempt::Refused(denied),
+            Self::Conflict { timestamp } => Attempt::Conflict { timestamp },
+            Self::Retired | Self::NeedsSlowPath => Attempt::NeedsSlowPath,
+        }
+    }
 }
 
 /// A policy that is one algorithm. States hold it whole, since a `const fn` could not unwrap it.
@@ -34,6 +43,10 @@ pub trait SinglePolicy: Copy + PartialEq + Send + Sync + 'static {
     type Algorithm: Algorithm + Into<AnyAlgorithm>;
 
     fn get_algorithm(&self) -> &Self::Algorithm;
+
+    /// `None` while the thread exits.
+    #[cfg(feature = "std")]
+    fn with_cache<T>(operation: impl FnOnce(&ThreadCache<Generation<Self>>) -> T) -> Option<T>;
 }
 
 pub type StateOf<P> = <<P as SinglePolicy>::Algorithm as Algorithm>::State;
@@ -73,12 +86,12 @@ impl<P: SinglePolicy> Generation<P> {
     pub fn attempt_request(
         &self,
         permits: u64,
-        mode: AttemptMode<P>,
+        has_blocks: bool,
         time: impl Fn() -> u64,
     ) -> Attempt {
         let Self { word, state, policy, .. } = self;
         let Ok(mut observed) = word.load_state() else { return Attempt::Retired };
-        let block = self.get_block().filter(|_| matches!(mode, AttemptMode::Blocks));
+        let block = self.get_block().filter(|_| has_blocks);
         if let Some(block) = block {
             match block.attempt_grant(&mut observed, permits) {
                 BlockOutcome::Granted { start } => return Attempt::Untimed { start },
@@ -89,9 +102,6 @@ impl<P: SinglePolicy> Generation<P> {
                 BlockOutcome::Exhausted => return Attempt::NeedsSlowPath,
                 BlockOutcome::Outside => {}
             }
-        }
-        if matches!(mode, AttemptMode::Expect(other) if other != policy) {
-            return Attempt::NeedsSlowPath;
         }
         let (times, request) = (Times::new(time()), Request::new(permits, 0));
         match policy.get_algorithm().try_reserve(state, &mut observed, times, request, None) {

@@ -1,7 +1,7 @@
 //! From a policy to its members: one, or two to four for a tuple.
 
 use super::member::{Context, Member, MemberStore};
-use super::{Attempt, AttemptMode, MAX_MEMBERS, ReadTime, SinglePolicy};
+use super::{Attempt, MAX_MEMBERS, ReadTime, SinglePolicy};
 use crate::algorithm::{Algorithm, Origin, any::AnyAlgorithm, gcra::Gcra};
 use crate::state::Retired;
 
@@ -26,6 +26,8 @@ pub trait PolicyLayout: Copy {
 
     fn load_policy(members: &Self::Members, time: ReadTime) -> Result<Self, Retired>;
 
+    fn is_policy_of(&self, members: &Self::Members, time: ReadTime) -> bool;
+
     fn store_policy(&self, members: &Self::Members, context: Context) -> Result<(), Retired>;
 
     /// [`MemberStore::fits_now`] for every member.
@@ -36,7 +38,7 @@ pub trait PolicyLayout: Copy {
         members: &Self::Members,
         index: usize,
         permits: u64,
-        mode: AttemptMode<Self>,
+        has_blocks: bool,
         time: impl Fn() -> u64 + Copy,
     ) -> Attempt;
 }
@@ -69,7 +71,12 @@ macro_rules! implement_layout {
 
             #[inline]
             fn load_policy(members: &Self::Members, time: ReadTime) -> Result<Self, Retired> {
-                Ok(($(members.$index.get_policy(time)?),+))
+                Ok(($(members.$index.read_policy(time, $P::clone)?),+))
+            }
+
+            #[inline(always)]
+            fn is_policy_of(&self, members: &Self::Members, time: ReadTime) -> bool {
+                $(matches!(members.$index.read_policy(time, |own| *own == (*self)$(.$select)?), Ok(true)))&&+
             }
 
             fn store_policy(&self, members: &Self::Members, context: Context) -> Result<(), Retired> {
@@ -83,13 +90,9 @@ macro_rules! implement_layout {
             }
 
             #[inline(always)]
-            fn attempt_request(members: &Self::Members, index: usize, permits: u64, mode: AttemptMode<Self>, time: impl Fn() -> u64 + Copy) -> Attempt {
+            fn attempt_request(members: &Self::Members, index: usize, permits: u64, has_blocks: bool, time: impl Fn() -> u64 + Copy) -> Attempt {
                 match index {
-                    $($index => members.$index.attempt_request(permits, match mode {
-                        AttemptMode::Timed => AttemptMode::Timed,
-                        AttemptMode::Blocks => AttemptMode::Blocks,
-                        AttemptMode::Expect(policy) => AttemptMode::Expect(&(*policy)$(.$select)?),
-                    }, time),)+
+                    $($index => members.$index.attempt_request(permits, has_blocks, time),)+
                     _ => unreachable!("the index is below `COUNT`"),
                 }
             }

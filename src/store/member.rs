@@ -4,9 +4,10 @@ use core::cell::Cell;
 use core::sync::atomic::Ordering::AcqRel;
 
 use super::generation::StateOf;
-use super::{Attempt, AttemptMode, Generation, Generations, ReadTime, SinglePolicy};
+use super::{Attempt, Generation, Generations, ReadTime, SinglePolicy};
+use crate::algorithm::block::BlockOutcome;
 use crate::algorithm::{Algorithm, Change, Decision, Edit, Ledger, Origin, QuotaStatus, ReadyTime};
-use crate::algorithm::{Refund, RefundOutcome, Request, Times, retry::DecisionState};
+use crate::algorithm::{Refund, RefundOutcome, Request, Reservation, Times, retry::DecisionState};
 use crate::state::{ObservedState, Retired, UpdateError};
 use crate::sync::{AtomicU64, Mutex, const_fn, lock_mutex, lock_mutex_bounded, run_cold};
 #[cfg(feature = "keyed")]
@@ -127,13 +128,33 @@ impl<P: SinglePolicy> MemberStore<P> {
     pub fn attempt_request(
         &self,
         permits: u64,
-        mode: AttemptMode<P>,
+        has_blocks: bool,
         time: impl Fn() -> u64 + Copy,
     ) -> Attempt {
-        match self.generations.get_first().attempt_request(permits, mode, time) {
-            Attempt::Retired => self.generations.attempt_on_successor(permits, mode, time),
-            attempt => attempt,
+        let attempt = self.generations.first.attempt_request(permits, has_blocks, time);
+        let Attempt::Retired = attempt else { return attempt };
+        // Beside an untimed grant, even one more call counts.
+        let untimed = move |current: &Generation<P>| {
+            Some(current.get_block()?.attempt_grant(&mut current.word.load_state().ok()?, permits))
+        };
+        // As a plain grant, an untimed one is checked against the sequence, which tells its policy.
+        if has_blocks
+            && let Some(BlockOutcome::Granted { start }) =
+                self.generations.with_cached(untimed).flatten()
+        {
+            return Attempt::Granted(Reservation::untimed(start));
         }
+        self.attempt_on_successor(permits, has_blocks, time).map_grant(|reservation| reservation)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn attempt_on_successor(&self, n: u64, has_blocks: bool, time: impl Fn() -> u64) -> Attempt {
+        let attempt = self.generations.with_last_used(
+            #[inline(always)]
+            move |current| current.attempt_request(n, has_blocks, time),
+        );
+        attempt.unwrap_or(Attempt::Retired)
     }
 
     /// A cheap probe, after which a commit as of `now` will usually succeed. False proves nothing.
@@ -141,9 +162,22 @@ impl<P: SinglePolicy> MemberStore<P> {
     #[inline(always)]
     pub fn fits_now(&self, permits: u64, now: Option<u64>) -> bool {
         let probe = move |generation: &Generation<P>| generation.fits_now(permits, now);
-        self.generations.get_first().fits_now(permits, now).unwrap_or_else(|| {
+        self.generations.first.fits_now(permits, now).unwrap_or_else(|| {
             run_cold(move || self.generations.with_last_used(probe) == Some(Some(true)))
         })
+    }
+
+    /// Runs `operation` on the generation in force, following migrations.
+    #[inline]
+    fn with_current<T>(
+        &self,
+        time: ReadTime,
+        mut operation: impl FnMut(&Generation<P>) -> Result<T, UpdateError>,
+    ) -> Result<T, UpdateError> {
+        match operation(&self.generations.first) {
+            Err(UpdateError::Retired) => self.generations.with_successor(time, &mut operation),
+            result => result,
+        }
     }
 
     /// Runs `attempt` on the current generation's word until it ends in anything but a conflict.
@@ -153,7 +187,7 @@ impl<P: SinglePolicy> MemberStore<P> {
         time: ReadTime,
         mut attempt: impl FnMut(&Generation<P>, &mut ObservedState) -> Result<T, UpdateError>,
     ) -> Result<T, UpdateError> {
-        self.generations.with_current(time, |generation| {
+        self.with_current(time, |generation| {
             generation.word.update_state(|observed| attempt(generation, observed))
         })
     }
@@ -175,14 +209,20 @@ impl<P: SinglePolicy> MemberStore<P> {
         result.map_err(|_| Retired)
     }
 
-    #[inline]
-    pub fn get_policy(&self, time: ReadTime) -> Result<P, Retired> {
-        self.update_state(time, |generation, _| Ok(generation.policy)).map_err(|_| Retired)
+    /// A successor's policy is copied, so that no call needs what `read` borrows in memory.
+    #[inline(always)]
+    pub fn read_policy<T>(&self, time: ReadTime, read: impl Fn(&P) -> T) -> Result<T, Retired> {
+        let copy =
+            move || self.update_state(time, |current, _| Ok(current.policy)).map_err(|_| Retired);
+        match self.generations.first.word.load_state() {
+            Ok(_) => Ok(read(&self.generations.first.policy)),
+            Err(Retired) => Ok(read(&run_cold(copy)?)),
+        }
     }
 
     pub fn set_policy(&self, policy: &P, context: Context) -> Result<(), Retired> {
         let Settlements { ledger, min_sequence } = &mut *lock_mutex(&self.settlements);
-        let previous = self.get_policy(context.time)?;
+        let previous = self.read_policy(context.time, P::clone)?;
         if previous != *policy {
             // A grant with a number between these two may belong to either policy.
             let first_sequence = context.advance_sequence() + 1;
@@ -202,7 +242,7 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
     fn try_reserve(&self, mut request: Request, time: ReadTime) -> Result<Decision, Retired> {
         let mut settlements = None::<crate::sync::MutexGuard<Settlements<_>>>;
         loop {
-            let result = self.generations.with_current(time, |generation| {
+            let result = self.with_current(time, |generation| {
                 let Generation { word, state, policy, .. } = generation;
                 let (algorithm, block) = (policy.get_algorithm(), generation.get_block());
                 let ledger = settlements.as_mut().map(|locked| &mut locked.ledger);
@@ -308,7 +348,7 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
 
     fn run_locked(&self, time: ReadTime, operation: &dyn Fn()) -> Result<(), Retired> {
         let _settlements = lock_mutex(&self.settlements);
-        self.get_policy(time).map(|_| operation())
+        self.read_policy(time, |_| operation())
     }
 
     #[cfg(feature = "keyed")]

@@ -1,123 +1,75 @@
 //! Retire and migrate: how a policy is changed, a limiter is reset, and a window is resized or settled.
 //!
-//! The *owner*, who holds the settlement lock, attaches a plan to the current generation and
-//! freezes its word. The frozen word and the plan determine the successor, so any thread that
+//! The *owner*, who holds the settlement lock, publishes a plan beside the current generation and
+//! then freezes its word. The frozen word and the plan determine the successor, so any thread that
 //! loads a retired word builds one itself, and the first to finish wins. No decision waits for
-//! the owner. The owner then publishes the winner and unlinks it from the old generation, so that
-//! a thread that still holds the old one retains nothing more.
+//! the owner, who then publishes the winner in place of both.
 //!
 //! Generations are reference-counted and never reused, so a stale swap can only meet a retired word.
+//! None refers to another, so a thread that holds an old one retains nothing more.
 
-use std::any::Any;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError};
 
-use super::cache::{CachedGeneration, create_cache_key, store_cached, with_cached};
-use super::{Attempt, AttemptMode, Generation, ReadTime, SinglePolicy};
-use crate::algorithm::{Algorithm, Edit, Origin, Reservation, block::BlockOutcome};
+use super::cache::create_cache_key;
+use super::generation::{Generation, ReadTime, SinglePolicy};
+use crate::algorithm::{Algorithm, Edit, Origin};
 use crate::state::{Retired, UpdateError};
-use crate::sync::{AtomicU64, OnceBox, RwLock, const_fn, mark_cold};
+use crate::sync::{AtomicU64, OnceBox, RwLock, RwLockReadGuard, const_fn};
 
 /// A thread's cache can outlive the limiter, so it holds no generation larger than this.
 const MAX_CACHED_BYTES: usize = 1 << 20;
 
-/// Readers only ever try this lock. It is write-locked only after they have been sent elsewhere.
-struct Link<P: SinglePolicy>(RwLock<Option<Arc<Node<P>>>>);
-
-impl<P: SinglePolicy> Link<P> {
-    fn try_load(&self) -> Option<Arc<Node<P>>> {
-        self.0.try_read().ok()?.clone()
-    }
-
-    fn store(&self, node: Option<Arc<Node<P>>>) {
-        let mut link = self.0.write().unwrap_or_else(PoisonError::into_inner);
-        let replaced = core::mem::replace(&mut *link, node);
-        drop((link, replaced));
-    }
-}
-
-struct Migration<P: SinglePolicy> {
+struct Plan<P: SinglePolicy> {
     policy: P,
     edit: Edit,
     /// The successor, and the time as of which it was built.
-    result: OnceBox<(Link<P>, u64)>,
+    result: OnceBox<(Arc<Generation<P>>, u64)>,
 }
 
-#[repr(C)]
-struct Node<P: SinglePolicy> {
-    generation: Generation<P>,
-    migration: OnceBox<Migration<P>>,
-}
-
-impl<P: SinglePolicy> Node<P> {
-    /// Out of line, so that an untimed grant saves no registers.
-    #[inline(never)]
-    fn attempt_in_place(&self, n: u64, has_blocks: bool, time: ReadTime, result: &mut Attempt) {
-        let mode = if has_blocks { AttemptMode::Blocks } else { AttemptMode::Timed };
-        *result = self.generation.attempt_request(n, mode, time);
-    }
-
-    /// Completes this generation's migration. Without one, it has been evicted.
-    fn complete_migration(&self, time: ReadTime) -> Result<&(Link<P>, u64), Retired> {
-        let Migration { policy: next, edit, result } = self.migration.get().ok_or(Retired)?;
-        Ok(result.get_or_init(|| {
-            let Generation { word, state, policy, .. } = &self.generation;
-            let (word, now) = (word.retire_state(), time());
-            let block = self.generation.get_block();
-            let word = block.map_or(word, |block| block.add_untimed_charge(word, now));
-            let (algorithm, next_algorithm) = (policy.get_algorithm(), next.get_algorithm());
-            let (word, state) = match *edit {
-                Edit::Reset => next_algorithm.create_state(now, Origin::Limiter),
-                edit => algorithm.migrate_state(state, word, now, next_algorithm, edit),
+impl<P: SinglePolicy> Plan<P> {
+    fn run_migration(&self, current: &Generation<P>, time: ReadTime) -> (Arc<Generation<P>>, u64) {
+        let build_successor = || {
+            let (word, now) = (current.word.retire_state(), time());
+            let word =
+                current.get_block().map_or(word, |block| block.add_untimed_charge(word, now));
+            let (algorithm, next) = (current.policy.get_algorithm(), self.policy.get_algorithm());
+            let (word, state) = match self.edit {
+                Edit::Reset => next.create_state(now, Origin::Limiter),
+                edit => algorithm.migrate_state(&current.state, word, now, next, edit),
             };
-            let generation = Generation::new(*next, word, state);
-            let node = Arc::new(Self { generation, migration: OnceBox::new() });
-            Box::new((Link(RwLock::new(Some(node))), now))
-        }))
+            Box::new((Arc::new(Generation::new(self.policy, word, state)), now))
+        };
+        self.result.get_or_init(build_successor).clone()
     }
 }
 
-impl<P: SinglePolicy> CachedGeneration for Node<P> {
-    fn attempt_request(
-        &self,
-        permits: u64,
-        has_blocks: bool,
-        time: ReadTime,
-        result: &mut Attempt,
-    ) {
-        let generation = &self.generation;
-        if let Some(block) = generation.get_block()
-            && let Ok(mut observed) = generation.word.load_state()
-            && let BlockOutcome::Granted { start } = block.attempt_grant(&mut observed, permits)
-        {
-            return *result = Attempt::Untimed { start };
-        }
-        self.attempt_in_place(permits, has_blocks, time, result);
-    }
-}
+/// The newest generation, or `None` for the first, and the plan to replace it.
+type Link<P> = (Option<Arc<Generation<P>>>, Option<Arc<Plan<P>>>);
 
-/// The generations after the first.
+/// What a member has once it has migrated.
 struct Successors<P: SinglePolicy> {
-    cache_key: Option<u64>,
-    /// The migrations published. Its lowest bit selects the current link.
-    version: AtomicU64,
-    links: [Link<P>; 2],
+    cache_key: u64,
+    migration_count: AtomicU64,
+    /// Two copies. The owner locks one at a time, so a reader can always take the other.
+    links: [RwLock<Link<P>>; 2],
 }
 
 impl<P: SinglePolicy> Successors<P> {
-    /// The newest published generation, unless that is the first.
-    fn load_newest(&self) -> Option<Arc<Node<P>>> {
+    #[inline(always)]
+    fn load_link(&self) -> RwLockReadGuard<'_, Link<P>> {
         loop {
-            // Pairs with the store in `migrate_state`. The read-modify-write of the retry sees
-            // the version that made the link fail.
-            let version = self.version.load(Acquire);
-            if version == 0 {
-                return None;
+            for copy in &self.links {
+                if let Ok(link) = copy.try_read() {
+                    return link;
+                }
             }
-            if let Some(node) = self.links[version as usize % 2].try_load() {
-                return Some(node);
-            }
-            self.version.fetch_add(0, Acquire);
+        }
+    }
+
+    fn store_link(&self, link: &Link<P>) {
+        for copy in &self.links {
+            copy.write().unwrap_or_else(PoisonError::into_inner).clone_from(link);
         }
     }
 }
@@ -126,7 +78,7 @@ impl<P: SinglePolicy> Successors<P> {
 #[repr(C)]
 pub struct Generations<P: SinglePolicy> {
     /// Inline, so that a limiter whose state never migrates pays for no indirection.
-    first: Node<P>,
+    pub first: Generation<P>,
     successors: OnceBox<Successors<P>>,
     /// Whether threads may cache the current generation. A key's is not worth a cache entry.
     is_cacheable: bool,
@@ -134,114 +86,58 @@ pub struct Generations<P: SinglePolicy> {
 
 impl<P: SinglePolicy> Generations<P> {
     const_fn! {
-        pub const fn new(generation: Generation<P>, is_cacheable: bool) -> Self {
-            let first = Node { generation, migration: OnceBox::new() };
+        pub const fn new(first: Generation<P>, is_cacheable: bool) -> Self {
             Self { first, successors: OnceBox::new(), is_cacheable }
         }
-    }
-
-    #[inline(always)]
-    pub fn get_first(&self) -> &Generation<P> {
-        &self.first.generation
     }
 
     #[inline]
     pub fn count_migrations(&self) -> u64 {
         // Relaxed: only a hint for accounting.
-        self.successors.get().map_or(0, |successors| successors.version.load(Relaxed))
+        self.successors.get().map_or(0, |successors| successors.migration_count.load(Relaxed))
+    }
+
+    #[inline(always)]
+    fn load_newest(&self) -> Option<Arc<Generation<P>>> {
+        self.successors.get()?.load_link().0.clone()
     }
 
     /// The heap memory of the first generation and of the newest.
     pub fn get_heap_bytes(&self) -> usize {
-        let overhead =
-            size_of::<Successors<P>>() + size_of::<Migration<P>>() + size_of::<Node<P>>() + 128;
-        let newest = self.successors.get().and_then(Successors::load_newest);
-        P::Algorithm::get_heap_bytes(&self.get_first().state)
-            + newest
-                .map_or(0, |node| overhead + P::Algorithm::get_heap_bytes(&node.generation.state))
+        let overhead = size_of::<Successors<P>>() + size_of::<Generation<P>>() + 48;
+        let get_bytes = |current: &Generation<P>| P::Algorithm::get_heap_bytes(&current.state);
+        get_bytes(&self.first) + self.load_newest().map_or(0, |last| overhead + get_bytes(&last))
     }
 
-    /// Runs `operation` on the successor in this thread's cache or, for a key, on the newest. It
-    /// needs no validation: if it is out of date, its word is retired.
+    /// Runs `operation` on the successor in this thread's cache. That needs no validation: if it is
+    /// out of date, its word is retired.
+    #[inline(always)]
+    pub fn with_cached<T>(&self, operation: impl FnOnce(&Generation<P>) -> T) -> Option<T> {
+        let key = self.successors.get()?.cache_key;
+        P::with_cache(
+            #[inline(always)]
+            move |cache| cache.with_entry(key, operation),
+        )?
+    }
+
+    /// As `with_cached` or, for a key, on the newest successor.
     #[inline(always)]
     pub fn with_last_used<T>(&self, operation: impl FnOnce(&Generation<P>) -> T) -> Option<T> {
-        let successors = self.successors.get()?;
-        match successors.cache_key {
-            Some(key) => with_cached(key, |cached| {
-                (cached as &dyn Any)
-                    .downcast_ref()
-                    .map(|node: &Node<P>| operation(&node.generation))
-            })?,
-            None => successors.load_newest().map(|node| operation(&node.generation)),
-        }
-    }
-
-    /// As [`Generation::attempt_request`], on the generation of `with_last_used`.
-    #[inline(always)]
-    pub fn attempt_on_successor(
-        &self,
-        permits: u64,
-        mode: AttemptMode<P>,
-        time: impl Fn() -> u64,
-    ) -> Attempt {
-        mark_cold();
-        let mut result = Attempt::Retired;
-        match mode {
-            // Beside an untimed grant, even one more call counts.
-            AttemptMode::Blocks => self.attempt_on_cached(permits, true, &{ time }, &mut result),
-            _ => self.attempt_out_of_line(permits, mode, time, &mut result),
-        }
-        match result {
-            // As a plain grant it is checked against the sequence, which tells its policy.
-            Attempt::Untimed { start } => Attempt::Granted(Reservation::untimed(start)),
-            result => result,
-        }
-    }
-
-    #[inline(always)]
-    fn attempt_on_cached(&self, n: u64, has_blocks: bool, time: ReadTime, result: &mut Attempt) {
-        if let Some(key) = self.successors.get().and_then(|successors| successors.cache_key) {
-            with_cached(key, |cached| cached.attempt_request(n, has_blocks, time, result));
-        }
-    }
-
-    #[inline(never)]
-    fn attempt_out_of_line(
-        &self,
-        permits: u64,
-        mode: AttemptMode<P>,
-        time: impl Fn() -> u64,
-        result: &mut Attempt,
-    ) {
-        if self.is_cacheable {
-            self.attempt_on_cached(permits, false, &time, result);
-        } else if let Some(node) = self.successors.get().and_then(Successors::load_newest) {
-            *result = node.generation.attempt_request(permits, mode, time);
+        match self.is_cacheable {
+            true => self.with_cached(operation),
+            false => Some(operation(&*self.load_newest()?)),
         }
     }
 
     /// Runs `operation` on the last generation, even if it is evicted. The caller holds the
     /// settlement lock, so no migration is in progress.
     pub fn with_newest<T>(&self, operation: impl FnOnce(&Generation<P>) -> T) -> T {
-        let newest = self.successors.get().and_then(Successors::load_newest);
-        operation(&newest.as_deref().unwrap_or(&self.first).generation)
+        operation(self.load_newest().as_deref().unwrap_or(&self.first))
     }
 
-    /// Runs `operation` on the generation in force, following migrations.
-    #[inline]
-    pub fn with_current<T>(
-        &self,
-        time: ReadTime,
-        mut operation: impl FnMut(&Generation<P>) -> Result<T, UpdateError>,
-    ) -> Result<T, UpdateError> {
-        match operation(self.get_first()) {
-            Err(UpdateError::Retired) => self.with_successor(time, &mut operation),
-            result => result,
-        }
-    }
-
+    /// Runs `operation` on the generation in force, once the first is retired.
     #[inline(never)]
-    fn with_successor<T>(
+    pub fn with_successor<T>(
         &self,
         time: ReadTime,
         operation: &mut dyn FnMut(&Generation<P>) -> Result<T, UpdateError>,
@@ -250,24 +146,31 @@ impl<P: SinglePolicy> Generations<P> {
             None | Some(Err(UpdateError::Retired)) => {}
             Some(result) => return result,
         }
-        let successors = self.successors.get().ok_or(Retired)?;
-        let mut current = successors.load_newest();
+        let (successors, mut retired) = (self.successors.get().ok_or(Retired)?, None);
         loop {
-            let node = current.as_deref().unwrap_or(&self.first);
-            let result = operation(&node.generation);
-            if !matches!(result, Err(UpdateError::Retired)) {
-                if let Some((key, node)) = successors.cache_key.zip(current)
-                    && P::Algorithm::get_heap_bytes(&node.generation.state) <= MAX_CACHED_BYTES
+            // Both copies had a plan for `retired` before it was retired, unless it was evicted.
+            let link = successors.load_link().clone();
+            let current = match link {
+                (Some(newest), _)
+                    if retired.as_ref().is_none_or(|old| !Arc::ptr_eq(old, &newest)) =>
                 {
-                    store_cached(key, node);
+                    newest
+                }
+                (_, plan) => {
+                    let retired = retired.as_deref().unwrap_or(&self.first);
+                    plan.ok_or(Retired)?.run_migration(retired, time).0
+                }
+            };
+            let result = operation(&current);
+            if !matches!(result, Err(UpdateError::Retired)) {
+                if self.is_cacheable
+                    && P::Algorithm::get_heap_bytes(&current.state) <= MAX_CACHED_BYTES
+                {
+                    P::with_cache(|cache| cache.store_entry(successors.cache_key, current));
                 }
                 return result;
             }
-            current = node.complete_migration(time)?.0.try_load().or_else(|| {
-                // The owner has unlinked it, so it is published.
-                successors.version.fetch_add(0, Acquire);
-                successors.load_newest()
-            });
+            retired = Some(current);
         }
     }
 
@@ -280,23 +183,19 @@ impl<P: SinglePolicy> Generations<P> {
         time: ReadTime,
     ) -> Result<(u64, u64), Retired> {
         let successors = self.successors.get_or_init(|| {
-            let links = [(); 2].map(|()| Link(RwLock::new(None)));
-            let cache_key = self.is_cacheable.then(create_cache_key);
-            Box::new(Successors { cache_key, version: AtomicU64::new(0), links })
+            let links = [(); 2].map(|()| RwLock::new((None, None)));
+            let cache_key = if self.is_cacheable { create_cache_key() } else { 0 };
+            Box::new(Successors { cache_key, migration_count: AtomicU64::new(0), links })
         });
-        let newest = successors.load_newest();
-        let node = newest.as_deref().unwrap_or(&self.first);
-        node.generation.word.load_state()?;
-        let policy = *policy.unwrap_or(&node.generation.policy);
-        node.migration.get_or_init(|| Box::new(Migration { policy, edit, result: OnceBox::new() }));
-        let (link, migrated_at) = node.complete_migration(time)?;
-        // Relaxed: only the holder of the lock writes it.
-        let (version, links) = (successors.version.load(Relaxed), &successors.links);
-        let successor = link.0.read().unwrap_or_else(PoisonError::into_inner).clone();
-        links[(version + 1) as usize % 2].store(successor);
-        successors.version.store(version + 1, Release);
-        links[version as usize % 2].store(None);
-        link.store(None);
-        Ok((node.generation.word.retire_state(), *migrated_at))
+        let newest = self.load_newest();
+        let current = newest.as_deref().unwrap_or(&self.first);
+        current.word.load_state()?;
+        let policy = *policy.unwrap_or(&current.policy);
+        let plan = Arc::new(Plan { policy, edit, result: OnceBox::new() });
+        successors.store_link(&(newest.clone(), Some(Arc::clone(&plan))));
+        let (successor, migrated_at) = plan.run_migration(current, time);
+        successors.store_link(&(Some(successor), None));
+        successors.migration_count.fetch_add(1, Relaxed);
+        Ok((current.word.retire_state(), migrated_at))
     }
 }

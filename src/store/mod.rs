@@ -20,7 +20,9 @@ mod tuple;
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
-pub use generation::{Attempt, AttemptMode, Generation, SinglePolicy};
+#[cfg(feature = "std")]
+pub use cache::ThreadCache;
+pub use generation::{Attempt, Generation, ReadTime, SinglePolicy};
 pub use layout::PolicyLayout;
 pub use member::{LockMode, Member, MemberStore};
 use migration::Generations;
@@ -35,9 +37,6 @@ use crate::sync::{AtomicU64, const_fn, mark_cold};
 /// The most policies in a tuple.
 pub const MAX_MEMBERS: usize = 4;
 
-/// Reads the time on the store's timeline.
-pub type ReadTime<'a> = &'a dyn Fn() -> u64;
-
 /// A number that no other call returns, and never 0.
 pub fn create_state_id() -> u64 {
     // A plain counter that orders nothing, so loom has no part in it.
@@ -51,7 +50,7 @@ pub fn create_state_id() -> u64 {
 /// An operation that returns [`Retired`] has found the store evicted from its key table.
 #[repr(C)]
 pub struct Store<P: PolicyLayout> {
-    members: P::Members,
+    pub members: P::Members,
     /// 0 until a limiter that was built at compile time is first used.
     state_id: AtomicU64,
     /// See [`settlement`].
@@ -114,45 +113,41 @@ impl<P: PolicyLayout> Store<P> {
         self.paused_until.load(Relaxed)
     }
 
-    #[inline]
-    pub fn get_policy(&self, time: ReadTime) -> Result<P, Retired> {
-        P::load_policy(&self.members, time)
-    }
-
     /// The fast path: one attempt at permits that are due at once, unless there is a pause.
     #[inline(always)]
     pub fn attempt_request(
         &self,
         permits: u64,
-        mode: AttemptMode<P>,
+        has_blocks: bool,
         time: impl Fn() -> u64 + Copy,
     ) -> Attempt<Grant> {
         let sequence = self.get_sequence();
         if permits == 0 || self.get_pause_end() != 0 {
             return Attempt::NeedsSlowPath;
         }
-        let attempt = match (P::COUNT, mode) {
-            (1, _) => P::attempt_request(&self.members, 0, permits, mode, time),
-            (_, AttemptMode::Expect(_)) => Attempt::NeedsSlowPath,
+        let attempt = match P::COUNT {
+            1 => P::attempt_request(&self.members, 0, permits, has_blocks, time),
             _ => match tuple::reserve_members(self, Request::new(permits, 0), time) {
                 Ok(Ok(reservation)) => Attempt::Granted(reservation),
                 Ok(Err(denied)) => Attempt::Refused(denied),
                 Err(Retired) => Attempt::Retired,
             },
         };
-        match attempt {
-            Attempt::Granted(reservation) => {
-                Attempt::Granted(self.create_grant(reservation, permits, sequence))
-            }
-            Attempt::Untimed { start } => {
-                // The timed grant before it has assigned the ID.
-                let stamp = self.state_id.load(Relaxed).wrapping_add(sequence);
-                Attempt::Granted(Grant::new(stamp, Reservation::untimed(start).due, 0, permits, 0))
-            }
-            Attempt::Refused(denied) => Attempt::Refused(denied),
-            Attempt::Conflict { timestamp } => Attempt::Conflict { timestamp },
-            Attempt::Retired | Attempt::NeedsSlowPath => Attempt::NeedsSlowPath,
+        if let Attempt::Untimed { start } = attempt {
+            // The timed grant before it has assigned the ID.
+            let stamp = self.state_id.load(Relaxed).wrapping_add(sequence);
+            return Attempt::Granted(Grant::new(
+                stamp,
+                Reservation::untimed(start).due,
+                0,
+                permits,
+                0,
+            ));
         }
+        attempt.map_grant(
+            #[inline(always)]
+            |reservation| self.create_grant(reservation, permits, sequence),
+        )
     }
 
     /// The general path.

@@ -1,7 +1,7 @@
 //! A request to a tuple: members that share a clock, and are charged by [`reserve_all`].
 
 use super::multi::{Participants, reserve_all};
-use super::{Attempt, AttemptMode, LockMode, PolicyLayout, Probe, Store};
+use super::{Attempt, LockMode, PolicyLayout, Probe, Store};
 use crate::algorithm::{Decision, Request, Reservation};
 use crate::outcome::RECEIPT_BITS;
 use crate::state::Retired;
@@ -31,13 +31,7 @@ impl<P: PolicyLayout, T: Fn() -> u64 + Copy> Participants for TupleRequest<'_, P
     fn commit_request(&mut self, index: usize, wait: u64) -> Result<Decision<()>, Retired> {
         let (members, now, time) = (&self.store.members, self.now, self.time);
         let attempt = match self.request.delay_by(now, wait).is_immediate() {
-            true => P::attempt_request(
-                members,
-                index,
-                self.request.permits,
-                AttemptMode::Timed,
-                move || now,
-            ),
+            true => P::attempt_request(members, index, self.request.permits, false, move || now),
             false => Attempt::NeedsSlowPath,
         };
         let decision = match attempt {

@@ -49,7 +49,7 @@ pub mod sync {
     use std::sync::OnceLock;
     use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-    pub use loom::sync::{Mutex, MutexGuard, RwLock};
+    pub use loom::sync::{Mutex, MutexGuard, RwLock, RwLockReadGuard};
 
     /// Stands in for `once_cell::race::OnceBox`, with the orderings that it documents.
     pub struct OnceBox<T> {
