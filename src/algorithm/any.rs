@@ -69,7 +69,7 @@ impl Algorithm for AnyAlgorithm {
     type State = AnyState;
     type Ledger = BucketLedger;
 
-    fn reuses_timestamp(&self) -> bool {
+    fn allows_early_timestamp(&self) -> bool {
         !matches!(self, Self::WarmUp(_))
     }
 

@@ -39,8 +39,8 @@ pub struct Request {
     pub not_before: u64,
     /// A time to decide at, in place of a new reading of the clock.
     pub as_of: Option<u64>,
-    /// The timestamp of an attempt at this request that has lost a race.
-    pub conflict_timestamp: Option<u64>,
+    /// Whether an attempt at this request has lost a race.
+    pub had_conflict: bool,
     /// Grant only what as many single requests would get, even where the next caller pays.
     pub is_divisible: bool,
     /// Whether a grant may open a [block](block) of untimed grants.
@@ -55,7 +55,7 @@ impl Request {
             max_wait,
             not_before: 0,
             as_of: None,
-            conflict_timestamp: None,
+            had_conflict: false,
             is_divisible: false,
             opens_blocks: false,
         }
@@ -63,8 +63,8 @@ impl Request {
 
     /// The request of a fast path that has not decided it.
     #[inline(always)]
-    pub const fn retry(permits: u64, conflict_timestamp: Option<u64>) -> Self {
-        Self { conflict_timestamp, ..Self::new(permits, 0) }
+    pub const fn retry(permits: u64, had_conflict: bool) -> Self {
+        Self { had_conflict, ..Self::new(permits, 0) }
     }
 
     #[inline(always)]
@@ -76,7 +76,7 @@ impl Request {
     #[inline(always)]
     pub const fn delay_by(self, now: u64, wait: u64) -> Self {
         let not_before = if wait == 0 { 0 } else { now.saturating_add(wait) };
-        Self { max_wait: wait, not_before, as_of: Some(now), conflict_timestamp: None, ..self }
+        Self { max_wait: wait, not_before, as_of: Some(now), ..self }
     }
 
     /// Whether the permits say it all, so that a fast path can decide it.
@@ -292,8 +292,8 @@ pub trait Algorithm: Copy + Send + Sync + 'static {
     type State: Send + Sync + 'static;
     type Ledger: Ledger;
 
-    /// Whether an attempt after a conflict may reuse the last timestamp.
-    fn reuses_timestamp(&self) -> bool {
+    /// Whether an attempt after a conflict may use a timestamp from before its load.
+    fn allows_early_timestamp(&self) -> bool {
         true
     }
 

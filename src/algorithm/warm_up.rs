@@ -321,7 +321,7 @@ impl Algorithm for WarmUp {
     type Ledger = ();
 
     // A refusal sets `REFUSED`, so it must not come from a stale timestamp.
-    fn reuses_timestamp(&self) -> bool {
+    fn allows_early_timestamp(&self) -> bool {
         false
     }
 

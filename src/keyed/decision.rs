@@ -94,7 +94,7 @@ where
         observe: impl FnOnce(&Gcra, u64, u64),
     ) -> Result<Grant, Denied> {
         let keys = &self.limiter.table;
-        let (mut conflict_timestamp, mut has_slot) = (None, true);
+        let (mut had_conflict, mut has_slot) = (false, true);
         if permits > 0
             && let Some(table) = keys.tables.load_cell(keys.get_shard_index(self.hash))
         {
@@ -131,9 +131,7 @@ where
                             return Ok(self.create_inline_grant(reservation, permits, sequence));
                         }
                         Ok(Err(denied)) => return Err(denied),
-                        Err(error) => {
-                            conflict_timestamp = (error == UpdateError::Conflict).then_some(now)
-                        }
+                        Err(error) => had_conflict = error == UpdateError::Conflict,
                     }
                 }
             } else if let Some((index, _)) = slot
@@ -146,7 +144,7 @@ where
             }
         }
         // A copy, so that the handle itself can stay in registers.
-        { *self }.reserve_on_slow_path(Request::retry(permits, conflict_timestamp), has_slot)
+        { *self }.reserve_on_slow_path(Request::retry(permits, had_conflict), has_slot)
     }
 
     /// An inline key with an entry is rare, unless its caller supplies a policy.
@@ -211,16 +209,15 @@ where
     #[inline(never)]
     pub(super) fn reserve_on_slow_path(
         &self,
-        mut request: Request,
+        request: Request,
         has_slot: bool,
     ) -> Result<Grant, Denied> {
         if request.permits == 0 {
             return self.read_store(|store, time| store.try_reserve(request, time));
         }
-        let last_time = Cell::new(request.as_of.or(request.conflict_timestamp).unwrap_or(0));
+        let last_time = Cell::new(request.as_of.unwrap_or(0));
         let time = self.record_time(&last_time);
-        // Only the first word that is found can have been the one of the conflict.
-        let (mut conflict_timestamp, mut grown_entry) = (request.conflict_timestamp.take(), None);
+        let mut grown_entry = None;
         let attempt = |table: &ShardTable<K, P>, index, word: &AtomicState| {
             if let Some(gcra) = table.default.policy.as_gcra() {
                 let sequence = table.sequence.load(Relaxed);
@@ -228,11 +225,8 @@ where
                     return None;
                 }
                 match (DecisionState { algorithm: gcra, word, state: &(), block: None })
-                    .reserve_with_retries(
-                        Request { conflict_timestamp: conflict_timestamp.take(), ..request },
-                        None,
-                        time,
-                    ) {
+                    .reserve_with_retries(&request, None, time)
+                {
                     Ok(decision) => {
                         return Some(decision.map(|reservation| {
                             self.create_inline_grant(reservation, request.permits, sequence)
@@ -279,7 +273,7 @@ where
             let word =
                 slot.as_ref().map_or(&new_word, |(table, index)| table.slots.get_word(*index));
             if let Ok(decision) = (DecisionState { algorithm: gcra, word, state: &(), block: None })
-                .reserve_with_retries(request, None, time)
+                .reserve_with_retries(&request, None, time)
             {
                 let grant = self.create_inline_grant(decision?, request.permits, shard.sequence);
                 if let (None, Ok(observed)) = (&slot, new_word.load_state()) {

@@ -114,8 +114,8 @@ impl<P: Policy, C: Clock> Limiter<P, C> {
 
     /// It takes scalars, so that the fast path need not build a request in memory.
     #[inline(never)]
-    fn retry_request(&self, permits: u64, timestamp: Option<u64>) -> Result<Grant, Denied> {
-        self.try_reserve(Request::retry(permits, timestamp))
+    fn retry_request(&self, permits: u64, had_conflict: bool) -> Result<Grant, Denied> {
+        self.try_reserve(Request::retry(permits, had_conflict))
     }
 
     #[inline(always)]
@@ -137,15 +137,14 @@ impl<P: Policy, C: Clock> Limit for Limiter<P, C> {
             None => self.store.attempt_request(permits, has_blocks, self.timeline.get_reader()),
             Some(now) => self.store.attempt_request(permits, has_blocks, move || now),
         };
-        let conflict_timestamp = match attempt {
+        let had_conflict = match attempt {
             Attempt::Granted(grant) => return Ok(grant),
             Attempt::Refused(denied) => return Err(denied),
-            Attempt::Conflict { timestamp } => Some(timestamp),
-            _ => None,
+            attempt => matches!(attempt, Attempt::Conflict),
         };
         // Rebuilt, so that the results above need not share the call's memory.
         #[allow(clippy::needless_question_mark)]
-        Ok(self.retry_request(permits, conflict_timestamp)?)
+        Ok(self.retry_request(permits, had_conflict)?)
     }
 
     #[inline]

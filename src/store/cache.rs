@@ -30,6 +30,11 @@ impl<T> ThreadCache<T> {
         Some(operation(&entry.as_ref().filter(|(cached_key, _)| *cached_key == key)?.1))
     }
 
+    pub(super) fn take_entry(&self, key: u64) -> Option<Arc<T>> {
+        let mut entry = self.0[key as usize % ENTRY_COUNT].try_borrow_mut().ok()?;
+        Some(entry.take_if(|(cached_key, _)| *cached_key == key)?.1)
+    }
+
     pub(super) fn store_entry(&self, key: u64, value: Arc<T>) {
         // The entry is borrowed if a user's clock calls a limiter.
         if let Ok(mut entry) = self.0[key as usize % ENTRY_COUNT].try_borrow_mut() {

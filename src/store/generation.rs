@@ -13,13 +13,13 @@ pub type ReadTime<'a> = &'a dyn Fn() -> u64;
 
 /// The outcome of one compare-and-swap attempt. Only a grant has charged anything.
 ///
-/// An `Untimed` grant has the position that its charge starts at, and a `Conflict` the timestamp of
-/// the attempt that lost the race. A `Retired` state has been migrated or evicted.
+/// An `Untimed` grant has the position that its charge starts at. A `Retired` state has been
+/// migrated or evicted.
 pub enum Attempt<T = Reservation> {
     Granted(T),
     Untimed { start: u64 },
     Refused(Denied),
-    Conflict { timestamp: u64 },
+    Conflict,
     Retired,
     NeedsSlowPath,
 }
@@ -32,7 +32,7 @@ impl Attempt {
             Self::Granted(reservation) => Attempt::Granted(convert(reservation)),
             Self::Untimed { start } => Attempt::Granted(convert(Reservation::untimed(start))),
             Self::Refused(denied) => Attempt::Refused(denied),
-            Self::Conflict { timestamp } => Attempt::Conflict { timestamp },
+            Self::Conflict => Attempt::Conflict,
             Self::Retired | Self::NeedsSlowPath => Attempt::NeedsSlowPath,
         }
     }
@@ -112,7 +112,7 @@ impl<P: SinglePolicy> Generation<P> {
                 Attempt::Granted(reservation)
             }
             Ok(Err(denied)) => Attempt::Refused(denied),
-            Err(UpdateError::Conflict) => Attempt::Conflict { timestamp: times.now },
+            Err(UpdateError::Conflict) => Attempt::Conflict,
             Err(_) => Attempt::NeedsSlowPath,
         }
     }

@@ -40,7 +40,7 @@ pub enum LockMode {
 /// has evicted it.
 pub trait Member: Sync {
     /// The general path.
-    fn try_reserve(&self, request: Request, time: ReadTime) -> Result<Decision, Retired>;
+    fn try_reserve(&self, request: &Request, time: ReadTime) -> Result<Decision, Retired>;
 
     /// As [`Algorithm::get_ready_time`], from `start` on.
     fn get_ready_time(
@@ -167,19 +167,6 @@ impl<P: SinglePolicy> MemberStore<P> {
         })
     }
 
-    /// Runs `operation` on the generation in force, following migrations.
-    #[inline]
-    fn with_current<T>(
-        &self,
-        time: ReadTime,
-        mut operation: impl FnMut(&Generation<P>) -> Result<T, UpdateError>,
-    ) -> Result<T, UpdateError> {
-        match operation(&self.generations.first) {
-            Err(UpdateError::Retired) => self.generations.with_successor(time, &mut operation),
-            result => result,
-        }
-    }
-
     /// Runs `attempt` on the current generation's word until it ends in anything but a conflict.
     #[inline]
     fn update_state<T>(
@@ -187,7 +174,7 @@ impl<P: SinglePolicy> MemberStore<P> {
         time: ReadTime,
         mut attempt: impl FnMut(&Generation<P>, &mut ObservedState) -> Result<T, UpdateError>,
     ) -> Result<T, UpdateError> {
-        self.with_current(time, |generation| {
+        self.generations.with_current(time, |generation| {
             generation.word.update_state(|observed| attempt(generation, observed))
         })
     }
@@ -239,19 +226,20 @@ impl<P: SinglePolicy> MemberStore<P> {
 }
 
 impl<P: SinglePolicy> Member for MemberStore<P> {
-    fn try_reserve(&self, mut request: Request, time: ReadTime) -> Result<Decision, Retired> {
+    fn try_reserve(&self, request: &Request, time: ReadTime) -> Result<Decision, Retired> {
         let mut settlements = None::<crate::sync::MutexGuard<Settlements<_>>>;
         loop {
-            let result = self.with_current(time, |generation| {
-                let Generation { word, state, policy, .. } = generation;
-                let (algorithm, block) = (policy.get_algorithm(), generation.get_block());
-                let ledger = settlements.as_mut().map(|locked| &mut locked.ledger);
-                let current = DecisionState { algorithm, word, state, block };
-                let result = current.reserve_with_retries(request, ledger, time);
-                // It may predate a successor.
-                request.conflict_timestamp = None;
-                result
-            });
+            let result = self.generations.with_current(
+                time,
+                #[inline(always)]
+                |generation| {
+                    let Generation { word, state, policy, .. } = generation;
+                    let (algorithm, block) = (policy.get_algorithm(), generation.get_block());
+                    let ledger = settlements.as_mut().map(|locked| &mut locked.ledger);
+                    let current = DecisionState { algorithm, word, state, block };
+                    current.reserve_with_retries(request, ledger, time)
+                },
+            );
             match result {
                 Ok(decision) => return Ok(decision),
                 Err(UpdateError::Retired) => return Err(Retired),

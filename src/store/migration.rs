@@ -20,15 +20,17 @@ use crate::sync::{AtomicU64, OnceBox, RwLock, RwLockReadGuard, const_fn};
 /// A thread's cache can outlive the limiter, so it holds no generation larger than this.
 const MAX_CACHED_BYTES: usize = 1 << 20;
 
+type Successor<P> = Arc<Generation<P>>;
+
 struct Plan<P: SinglePolicy> {
     policy: P,
     edit: Edit,
     /// The successor, and the time as of which it was built.
-    result: OnceBox<(Arc<Generation<P>>, u64)>,
+    result: OnceBox<(Successor<P>, u64)>,
 }
 
 impl<P: SinglePolicy> Plan<P> {
-    fn run_migration(&self, current: &Generation<P>, time: ReadTime) -> (Arc<Generation<P>>, u64) {
+    fn run_migration(&self, current: &Generation<P>, time: ReadTime) -> (Successor<P>, u64) {
         let build_successor = || {
             let (word, now) = (current.word.retire_state(), time());
             let word =
@@ -45,7 +47,7 @@ impl<P: SinglePolicy> Plan<P> {
 }
 
 /// The newest generation, or `None` for the first, and the plan to replace it.
-type Link<P> = (Option<Arc<Generation<P>>>, Option<Arc<Plan<P>>>);
+type Link<P> = (Option<Successor<P>>, Option<Arc<Plan<P>>>);
 
 /// What a member has once it has migrated.
 struct Successors<P: SinglePolicy> {
@@ -98,7 +100,7 @@ impl<P: SinglePolicy> Generations<P> {
     }
 
     #[inline(always)]
-    fn load_newest(&self) -> Option<Arc<Generation<P>>> {
+    fn load_newest(&self) -> Option<Successor<P>> {
         self.successors.get()?.load_link().0.clone()
     }
 
@@ -135,42 +137,57 @@ impl<P: SinglePolicy> Generations<P> {
         operation(self.load_newest().as_deref().unwrap_or(&self.first))
     }
 
-    /// Runs `operation` on the generation in force, once the first is retired.
-    #[inline(never)]
-    pub fn with_successor<T>(
+    /// Runs `operation` on the generation in force, following migrations.
+    #[inline(always)]
+    pub fn with_current<T>(
         &self,
         time: ReadTime,
-        operation: &mut dyn FnMut(&Generation<P>) -> Result<T, UpdateError>,
+        mut operation: impl FnMut(&Generation<P>) -> Result<T, UpdateError>,
     ) -> Result<T, UpdateError> {
-        match self.with_last_used(&mut *operation) {
-            None | Some(Err(UpdateError::Retired)) => {}
-            Some(result) => return result,
-        }
-        let (successors, mut retired) = (self.successors.get().ok_or(Retired)?, None);
+        let mut successor: Option<Successor<P>> = None;
         loop {
-            // Both copies had a plan for `retired` before it was retired, unless it was evicted.
-            let link = successors.load_link().clone();
-            let current = match link {
-                (Some(newest), _)
-                    if retired.as_ref().is_none_or(|old| !Arc::ptr_eq(old, &newest)) =>
-                {
-                    newest
-                }
-                (_, plan) => {
-                    let retired = retired.as_deref().unwrap_or(&self.first);
-                    plan.ok_or(Retired)?.run_migration(retired, time).0
-                }
-            };
-            let result = operation(&current);
+            let result = operation(successor.as_deref().unwrap_or(&self.first));
             if !matches!(result, Err(UpdateError::Retired)) {
-                if self.is_cacheable
-                    && P::Algorithm::get_heap_bytes(&current.state) <= MAX_CACHED_BYTES
-                {
-                    P::with_cache(|cache| cache.store_entry(successors.cache_key, current));
-                }
+                successor.into_iter().for_each(|current| self.cache_successor(current));
                 return result;
             }
-            retired = Some(current);
+            successor = Some(self.find_successor(successor, time)?);
+        }
+    }
+
+    /// The generation to try after `retired`, or after the first.
+    #[inline(never)]
+    fn find_successor(
+        &self,
+        retired: Option<Successor<P>>,
+        time: ReadTime,
+    ) -> Result<Successor<P>, Retired> {
+        let successors = self.successors.get().ok_or(Retired)?;
+        if self.is_cacheable
+            && let Some(Some(cached)) =
+                P::with_cache(|cache| cache.take_entry(successors.cache_key))
+        {
+            return Ok(cached);
+        }
+        // Both copies had a plan for `retired` before it was retired, unless it was evicted.
+        let (newest, plan) = successors.load_link().clone();
+        match newest {
+            Some(newest) if retired.as_ref().is_none_or(|old| !Arc::ptr_eq(old, &newest)) => {
+                Ok(newest)
+            }
+            _ => Ok(plan
+                .ok_or(Retired)?
+                .run_migration(retired.as_deref().unwrap_or(&self.first), time)
+                .0),
+        }
+    }
+
+    #[inline(never)]
+    fn cache_successor(&self, current: Successor<P>) {
+        if let Some(successors) = self.successors.get().filter(|_| self.is_cacheable)
+            && P::Algorithm::get_heap_bytes(&current.state) <= MAX_CACHED_BYTES
+        {
+            P::with_cache(|cache| cache.store_entry(successors.cache_key, current));
         }
     }
 

@@ -163,7 +163,7 @@ impl<P: PolicyLayout> Store<P> {
         let (sequence, pause_end) = (self.get_sequence(), self.get_pause_end());
         let request = Request { not_before: request.not_before.max(pause_end), ..request };
         let decision = match P::COUNT {
-            1 => self.get_first_member().try_reserve(request, time)?,
+            1 => self.get_first_member().try_reserve(&request, time)?,
             _ => tuple::reserve_members(self, request, time)?,
         };
         if pause_end != 0
@@ -209,7 +209,7 @@ impl<P: PolicyLayout> Store<P> {
             return Ok(Probe::ready(Some(now)));
         }
         // Both are rebuilt, so that the path above need not share the call's memory.
-        let request = Request { conflict_timestamp: None, ..*request };
+        let request = Request { had_conflict: false, ..*request };
         let Probe { now, wait, is_admitted } = self.compute_wait(request, &{ time })?;
         Ok(Probe { now, wait, is_admitted })
     }

@@ -2,7 +2,7 @@
 
 use super::generation::{Generation, ReadTime, SinglePolicy};
 use crate::algorithm::Edit;
-use crate::state::{Retired, UpdateError};
+use crate::state::Retired;
 
 pub struct Generations<P: SinglePolicy> {
     pub first: Generation<P>,
@@ -21,8 +21,8 @@ impl<P: SinglePolicy> Generations<P> {
         None
     }
 
-    pub fn with_successor<T, F>(&self, _: ReadTime, _: F) -> Result<T, UpdateError> {
-        Err(UpdateError::Retired)
+    pub fn with_current<T>(&self, _: ReadTime, operation: impl FnOnce(&Generation<P>) -> T) -> T {
+        operation(&self.first)
     }
 
     pub fn migrate_state(

@@ -38,7 +38,7 @@ impl<P: PolicyLayout, T: Fn() -> u64 + Copy> Participants for TupleRequest<'_, P
             Attempt::Granted(reservation) => Ok(reservation),
             Attempt::Refused(denied) => Err(denied),
             _ => P::get_member(members, index)
-                .try_reserve(self.request.delay_by(now, wait), &{ time })?,
+                .try_reserve(&self.request.delay_by(now, wait), &{ time })?,
         };
         Ok(decision.map(|Reservation { receipt, .. }| {
             let bits = Store::<P>::RECEIPT_BITS;

@@ -162,6 +162,15 @@ const CASES: &[Case] = &[
     ("warm-up-refused", |count| {
         repeat_direct(count, SmoothWarmingUp::new(EXHAUSTED_RATE, Duration::from_secs(1)))
     }),
+    ("warm-up-reserved", |count| {
+        let rate = Rate::per_second(1_000_000);
+        let limiter = create_limiter(SmoothWarmingUp::new(rate, Duration::from_secs(1)));
+        repeat_call(count, || black_box(&limiter).reserve(1, Duration::MAX));
+    }),
+    ("token-reserved", |count| {
+        let limiter = create_limiter(TokenBucket::new(Rate::per_second(1_000)));
+        repeat_call(count, || black_box(&limiter).reserve(1, Duration::MAX));
+    }),
     ("tuple-granted", |count| repeat_direct(count, (BUCKET, BUCKET))),
     ("tuple-refused", |count| repeat_direct(count, (BUCKET, TokenBucket::new(EXHAUSTED_RATE)))),
     ("changed-granted", |count| {
