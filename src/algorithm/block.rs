@@ -115,15 +115,12 @@ impl Block<'_> {
     #[inline(always)]
     pub fn attempt_grant(self, observed: &mut ObservedState<'_>, permits: u64) -> BlockOutcome {
         let (word, end) = (observed.get_value(), self.load_end());
-        if word >= end {
-            return BlockOutcome::Outside;
-        }
         match self.find_room(word, end, permits) {
             Some(next) if observed.swap_state(next).is_ok() => {
                 BlockOutcome::Granted { start: word }
             }
             Some(_) => BlockOutcome::Conflict,
-            None if end - word <= self.gcra.get_block_length() => BlockOutcome::Exhausted,
+            None if word < end && end - word <= self.gcra.get_block_length() => BlockOutcome::Exhausted,
             None => BlockOutcome::Outside,
         }
     }
