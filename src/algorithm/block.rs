@@ -120,7 +120,9 @@ impl Block<'_> {
                 BlockOutcome::Granted { start: word }
             }
             Some(_) => BlockOutcome::Conflict,
-            None if word < end && end - word <= self.gcra.get_block_length() => BlockOutcome::Exhausted,
+            None if word < end && end - word <= self.gcra.get_block_length() => {
+                BlockOutcome::Exhausted
+            }
             None => BlockOutcome::Outside,
         }
     }

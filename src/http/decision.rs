@@ -15,7 +15,7 @@ use super::path_variants::{collect_variants, is_plain};
 use super::pattern::{Matches, Patterns};
 use super::rule::KeyKind;
 use crate::algorithm::QuotaStatus;
-use crate::limiter::multi::{Charge, collect_grants, reserve_charges, wait_for_charges};
+use crate::limiter::multi::{Charge, reserve_charges, wait_for_grants};
 use crate::outcome::{Denied, Grant};
 use crate::wait::QueueStore;
 
@@ -313,13 +313,10 @@ impl CompiledRules {
         if self.redis.is_some() {
             return self.decide_on_redis(charges, &members).await;
         }
-        let handles: Vec<_> = members.iter().map(MemberCharge::select_local).collect();
-        let mut waiting: Vec<_> = (members.iter().zip(&handles))
-            .map(|(member, handle)| Charge::new((handle, member.charge.permits)))
-            .collect();
-        match wait_for_charges(&mut waiting, |index| members[index].rule.source.max_wait).await {
-            Ok(()) => {
-                let grants = collect_grants(waiting);
+        let requests: Vec<_> =
+            members.iter().map(|member| (member.select_local(), member.charge.permits)).collect();
+        match wait_for_grants(&requests, |index| members[index].rule.source.max_wait).await {
+            Ok(grants) => {
                 let delay = grants.iter().map(|grant| grant.delay).max().unwrap_or(0);
                 self.build_local_admission(
                     charges,
@@ -358,16 +355,12 @@ fn reserve_local_members(
     max_wait: u64,
 ) -> Result<MemberGrants, (usize, Denied)> {
     // `push` builds in place, where `collect` would copy each vector.
-    let (mut handles, mut grants) = (SmallVec::<[_; 3]>::new(), MemberGrants::new());
-    members.iter().for_each(|member| handles.push(member.select_local()));
+    let (mut requests, mut grants) = (SmallVec::<[_; 3]>::new(), MemberGrants::new());
+    members.iter().for_each(|member| requests.push((member.select_local(), member.charge.permits)));
     let mut charges = SmallVec::<[_; 3]>::new();
-    for (member, handle) in members.iter().zip(&handles) {
-        charges.push(Charge::new((handle, member.charge.permits)));
-    }
-    reserve_charges(&mut charges, max_wait)?;
-    for charge in &mut charges {
-        grants.push((std::mem::replace(&mut charge.grant, Grant::EMPTY), None));
-    }
+    requests.iter().for_each(|request| charges.push(Charge::new(request)));
+    reserve_charges(&requests, &mut charges, max_wait)?;
+    charges.iter_mut().for_each(|charge| grants.push((charge.take_grant(), None)));
     Ok(grants)
 }
 

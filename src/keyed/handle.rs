@@ -205,21 +205,21 @@ where
     #[inline]
     fn probe_request(&self, permits: u64, max_wait: u64) -> Probe {
         let time = || self.limiter.timeline.read_time();
-        let probe_slot =
-            |table: &ShardTable<K, P>, index, word: &AtomicState| match word.load_state() {
-                Ok(observed) => {
-                    let gcra = self.get_inline_algorithm(&table.default.policy)?;
-                    let now = time();
-                    gcra.fits_now(&(), observed.get_value(), now, permits)
-                        .then_some(Probe::ready(Some(now)))
-                }
-                Err(Retired) => {
-                    let entry = table
-                        .get_entry(index)
-                        .filter(|entry| self.accepts_entry(entry, true, &time))?;
-                    entry.store.probe_request(&Request::new(permits, max_wait), time).ok()
-                }
-            };
+        let probe_slot = |table: &ShardTable<K, P>, index, word: &AtomicState| match word
+            .load_state()
+        {
+            Ok(observed) => {
+                let gcra = self.get_inline_algorithm(&table.default.policy)?;
+                let now = time();
+                gcra.fits_now(&(), observed.get_value(), now, permits).then_some(Probe::ready(now))
+            }
+            Err(Retired) => {
+                let entry = table
+                    .get_entry(index)
+                    .filter(|entry| self.accepts_entry(entry, true, &time))?;
+                entry.store.probe_request(&Request::new(permits, max_wait), time).ok()
+            }
+        };
         let probe = self.limiter.table.with_slot(self.hash, self.key, probe_slot);
         probe.unwrap_or_else(|| {
             self.read_store(|store, time| {

@@ -9,7 +9,7 @@ use super::limit::Limit;
 use crate::algorithm::gcra::MAX_BLOCK_NANOS;
 use crate::algorithm::{Origin, QuotaStatus, Request};
 use crate::clock::{Clock, DefaultClock, Timeline};
-use crate::outcome::{Denied, Grant};
+use crate::outcome::{Denied, Grant, NEVER};
 use crate::policy::{ConstPolicy, Policy};
 use crate::state::Retired;
 use crate::store::{Adjustment, Attempt, MemberStore, Probe, ReadTime, Store, create_state_id};
@@ -161,7 +161,7 @@ impl<P: Policy, C: Clock> Limit for Limiter<P, C> {
     #[inline(always)]
     fn probe_request(&self, permits: u64, max_wait: u64) -> Probe {
         if self.has_blocks() && self.store.fits_now(permits, None) {
-            return Probe::ready(None);
+            return Probe::ready(NEVER);
         }
         let request = Request::new(permits, max_wait);
         self.store.probe_request(&request, self.timeline.get_reader()).expect(NEVER_EVICTED)

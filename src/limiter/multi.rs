@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::future::{poll_fn, ready};
+use std::iter::zip;
 
 use super::erased::{RateLimiter, SyncRateLimiter, get_limit, get_timed_store};
 use crate::algorithm::{Decision, Request};
@@ -16,41 +17,48 @@ use crate::wait::waiter::poll_budget;
 /// Up to this many limiters are compared in pairs, which is faster than hashing them.
 const MAX_PAIRWISE_COUNT: usize = 16;
 
-/// One limiter's part of a request.
-pub struct Charge<'a, L: ?Sized> {
-    limiter: &'a L,
+/// What a joint request keeps for one of its limiters. They are in a slice of their own, which is
+/// never written, so that the compiler can resolve the virtual calls on an array of them.
+pub struct Charge {
     permits: u64,
-    /// The index of an earlier charge to the same limiter, and the permits that moved to it.
-    merged: Option<(usize, u64)>,
-    /// The probe's timestamp.
-    now: Option<u64>,
-    pub grant: Grant,
+    /// An earlier charge to the same limiter, which has taken over the permits.
+    first_index: Option<usize>,
+    /// As [`Probe::now`].
+    now: u64,
+    decision: Decision<Grant>,
 }
 
-impl<'a, L: ?Sized> Charge<'a, L> {
+impl Charge {
     #[inline(always)]
-    pub fn new((limiter, permits): (&'a L, u64)) -> Self {
-        Self { limiter, permits, merged: None, now: None, grant: Grant::EMPTY }
+    pub fn new<L>(&(_, permits): &(L, u64)) -> Self {
+        Self { permits, first_index: None, now: NEVER, decision: Ok(Grant::EMPTY) }
+    }
+
+    #[inline(always)]
+    pub fn take_grant(&mut self) -> Grant {
+        std::mem::replace(&mut self.decision, Err(Denied::FOREVER)).unwrap_or(Grant::EMPTY)
     }
 }
 
-struct JointRequest<'a, 'b, L: ?Sized> {
-    charges: &'a mut [Charge<'b, L>],
+struct JointRequest<'a, L> {
+    requests: &'a [(L, u64)],
+    charges: &'a mut [Charge],
     max_wait: u64,
     /// The charge with the longest wait, or whose commit was tried last.
     blocking_index: usize,
 }
 
-impl<L: SyncRateLimiter + ?Sized> Participants for JointRequest<'_, '_, L> {
+impl<L: SyncRateLimiter> Participants for JointRequest<'_, L> {
     type Error = Infallible;
 
     #[inline(always)]
     fn probe_request(&mut self) -> Result<Probe, Infallible> {
-        let mut joint = Probe::ready(None);
-        for (index, charge) in self.charges.iter_mut().enumerate() {
-            if charge.permits > 0 {
-                let probe = get_limit(charge.limiter).probe_request(charge.permits, self.max_wait);
-                charge.now = probe.now;
+        let mut joint = Probe::ready(NEVER);
+        for (index, Charge { permits, now, .. }) in self.charges.iter_mut().enumerate() {
+            if *permits > 0 {
+                let probe =
+                    get_limit(&self.requests[index].0).probe_request(*permits, self.max_wait);
+                *now = probe.now;
                 joint.is_admitted &= probe.is_admitted;
                 if probe.wait > joint.wait {
                     (self.blocking_index, joint.wait) = (index, probe.wait);
@@ -62,22 +70,23 @@ impl<L: SyncRateLimiter + ?Sized> Participants for JointRequest<'_, '_, L> {
 
     #[inline(always)]
     fn commit_request(&mut self, index: usize, wait: u64) -> Result<Decision<()>, Infallible> {
-        let Charge { limiter, permits, now, grant, .. } = &mut self.charges[index];
-        let limit = get_limit(*limiter);
+        let Charge { permits, now, decision, .. } = &mut self.charges[index];
+        let limit = get_limit(&self.requests[index].0);
+        let now = Some(*now).filter(|now| *now != NEVER);
         let delay = |now: u64| Request::new(*permits, 0).delay_by(now, wait);
         self.blocking_index = index;
-        let decision = match wait {
-            0 => limit.try_acquire_now(*permits, *now),
-            _ => limit.try_reserve(delay(now.unwrap_or_else(|| limit.read_time()))),
-        };
-        Ok(decision.map(|granted| *grant = granted))
+        match wait {
+            0 => *decision = limit.try_acquire_now(*permits, now),
+            _ => *decision = limit.try_reserve(delay(now.unwrap_or_else(|| limit.read_time()))),
+        }
+        Ok(decision.as_ref().map(drop).map_err(|denied| *denied))
     }
 
     #[inline(always)]
     fn roll_back_request(&mut self, index: usize) {
-        let grant = std::mem::replace(&mut self.charges[index].grant, Grant::EMPTY);
+        let grant = self.charges[index].take_grant();
         let refund = Adjustment::refund_whole(&grant, LockMode::Bounded);
-        get_limit(self.charges[index].limiter).adjust_limit(refund);
+        get_limit(&self.requests[index].0).adjust_limit(refund);
     }
 }
 
@@ -87,94 +96,102 @@ pub type JointDecision = Result<(), (usize, Denied)>;
 /// Charges all of `charges` or none. No limiter may have permits in two of them.
 #[inline(always)]
 pub fn reserve_charges(
-    charges: &mut [Charge<impl SyncRateLimiter + ?Sized>],
+    requests: &[(impl SyncRateLimiter, u64)],
+    charges: &mut [Charge],
     max_wait: u64,
 ) -> JointDecision {
-    let count = charges.len();
-    let mut request = JointRequest { charges, max_wait, blocking_index: 0 };
-    let Ok(decision) = reserve_all(&mut request, count, max_wait);
+    let mut request = JointRequest { requests, charges, max_wait, blocking_index: 0 };
+    let Ok(decision) = reserve_all(&mut request, requests.len(), max_wait);
     decision.map_err(|denied| (request.blocking_index, denied))
 }
 
 /// As [`reserve_charges`], but waits for each limiter up to the timeout for its index.
-pub async fn wait_for_charges(
-    charges: &mut [Charge<'_, impl RateLimiter + ?Sized>],
+pub async fn wait_for_grants(
+    requests: &[(impl RateLimiter, u64)],
     get_timeout: impl Fn(usize) -> u64,
-) -> JointDecision {
-    let (mut limits, mut requests) = (Vec::new(), Vec::new());
-    for (index, &Charge { limiter, permits, .. }) in charges.iter().enumerate() {
-        let (store, timeout) = (get_timed_store(limiter), get_timeout(index));
-        limits.push(JointLimit { store, permits, timeout });
-        requests.push((limiter, permits));
+) -> Result<Vec<Grant>, (usize, Denied)> {
+    let mut limits = Vec::new();
+    for (index, &(ref limiter, permits)) in requests.iter().enumerate() {
+        limits.push(JointLimit {
+            store: get_timed_store(limiter),
+            permits,
+            timeout: get_timeout(index),
+        });
     }
     let reserve_others = |skipped_index: Option<usize>, max_wait| {
-        let mut others: Vec<_> = requests.iter().copied().map(Charge::new).collect();
+        let mut others: Vec<_> = requests.iter().map(Charge::new).collect();
         skipped_index.inspect(|index| others[*index].permits = 0);
-        ready(reserve_charges(&mut others, max_wait).map(|()| collect_grants(others)))
+        ready(reserve_charges(requests, &mut others, max_wait).map(|()| collect_grants(others)))
     };
-    let grants = acquire_jointly(&limits, reserve_others).await?;
-    charges.iter_mut().zip(grants).for_each(|(charge, grant)| charge.grant = grant);
-    Ok(())
+    acquire_jointly(&limits, reserve_others).await
 }
 
-pub fn collect_grants<L: ?Sized>(charges: Vec<Charge<L>>) -> Vec<Grant> {
-    charges.into_iter().map(|charge| charge.grant).collect()
+fn collect_grants(mut charges: Vec<Charge>) -> Vec<Grant> {
+    charges.iter_mut().map(Charge::take_grant).collect()
 }
 
 /// Moves each limiter's permits to its first charge.
 #[inline(always)]
-fn merge_charges<L: SyncRateLimiter + ?Sized>(charges: &mut [Charge<L>]) {
-    let mut first_indices = (charges.len() > MAX_PAIRWISE_COUNT).then(HashMap::new);
-    for index in 0..charges.len() {
-        let limit = get_limit(charges[index].limiter);
-        let is_same = |other: &Charge<L>| {
-            let other = get_limit(other.limiter);
+fn merge_charges<L: SyncRateLimiter>(requests: &[(L, u64)], charges: &mut [Charge]) {
+    let mut first_indices = (requests.len() > MAX_PAIRWISE_COUNT).then(HashMap::new);
+    for (index, (limiter, permits)) in requests.iter().enumerate() {
+        let limit = get_limit(limiter);
+        let is_same = |(other, _): &(L, u64)| {
+            let other = get_limit(other);
             other.get_state_id() == limit.get_state_id()
                 && other.compute_key_id() == limit.compute_key_id()
         };
         let first_index = match &mut first_indices {
-            None => charges[..index].iter().position(is_same).unwrap_or(index),
+            None => requests[..index].iter().position(is_same).unwrap_or(index),
             Some(indices) => {
                 *indices.entry((limit.get_state_id(), limit.compute_key_id())).or_insert(index)
             }
         };
         if first_index < index {
-            let permits = std::mem::take(&mut charges[index].permits);
-            charges[first_index].permits = charges[first_index].permits.saturating_add(permits);
-            charges[index].merged = Some((first_index, permits));
+            charges[first_index].permits = charges[first_index].permits.saturating_add(*permits);
+            (charges[index].permits, charges[index].first_index) = (0, Some(first_index));
         }
     }
 }
 
 /// Undoes [`merge_charges`] for the grants.
 #[inline(always)]
-fn split_grants<L: ?Sized>(charges: &mut [Charge<L>]) {
-    for index in 0..charges.len() {
-        if let Some((first_index, permits)) = charges[index].merged {
-            charges[index].grant = charges[first_index].grant.split_off(permits);
+fn split_grants<L>(requests: &[(L, u64)], charges: &mut [Charge]) {
+    for (index, (_, permits)) in requests.iter().enumerate() {
+        if let Some(first_index) = charges[index].first_index
+            && let Ok(grant) = &mut charges[first_index].decision
+        {
+            charges[index].decision = Ok(grant.split_off(*permits));
         }
     }
 }
 
 #[inline(always)]
 fn try_acquire_charges(
-    charges: &mut [Charge<impl SyncRateLimiter + ?Sized>],
+    requests: &[(impl SyncRateLimiter, u64)],
+    charges: &mut [Charge],
 ) -> Result<(), Denied> {
-    merge_charges(charges);
-    reserve_charges(charges, 0).map(|()| split_grants(charges)).map_err(|(_, denied)| denied)
+    merge_charges(requests, charges);
+    reserve_charges(requests, charges, 0).map_err(|(_, denied)| denied)?;
+    split_grants(requests, charges);
+    Ok(())
 }
 
-async fn acquire_charges<L: RateLimiter + ?Sized>(
-    charges: &mut [Charge<'_, L>],
-) -> Result<(), Denied> {
-    poll_fn(poll_budget).await;
-    merge_charges(charges);
-    let can_bypass = |other: &Charge<L>| can_bypass_queue(get_limit(other.limiter), other.permits);
-    if !charges.iter().all(can_bypass) || reserve_charges(charges, 0).is_err() {
-        Box::pin(wait_for_charges(charges, |_| NEVER)).await.map_err(|(_, denied)| denied)?;
-    }
-    split_grants(charges);
-    Ok(())
+#[inline(always)]
+fn can_bypass_queues(requests: &[(impl SyncRateLimiter, u64)]) -> bool {
+    requests.iter().all(|(limiter, permits)| can_bypass_queue(get_limit(limiter), *permits))
+}
+
+/// As [`wait_for_grants`], for limiters that may repeat.
+async fn wait_for_all(requests: &[(impl RateLimiter, u64)]) -> Result<Vec<Grant>, Denied> {
+    let mut charges: Vec<_> = requests.iter().map(Charge::new).collect();
+    merge_charges(requests, &mut charges);
+    let merged: Vec<_> =
+        zip(requests, &charges).map(|(request, charge)| (&request.0, charge.permits)).collect();
+    let grants = wait_for_grants(&merged, |_| NEVER).await.map_err(|(_, denied)| denied)?;
+    zip(&mut charges, grants).for_each(|(charge, grant)| charge.decision = Ok(grant));
+    split_grants(requests, &mut charges);
+    Ok(collect_grants(charges))
 }
 
 /// Takes permits from several limiters, each with its own cost: from all of them, or from none.
@@ -199,8 +216,10 @@ async fn acquire_charges<L: RateLimiter + ?Sized>(
 pub fn try_acquire_all<const N: usize>(
     requests: [(&dyn SyncRateLimiter, u64); N],
 ) -> Result<[Grant; N], Denied> {
-    let mut charges = requests.map(|(limiter, permits)| Charge::new((get_limit(limiter), permits)));
-    try_acquire_charges(&mut charges).map(|()| charges.map(|charge| charge.grant))
+    let requests = requests.map(|(limiter, permits)| (get_limit(limiter), permits));
+    let mut charges = requests.each_ref().map(Charge::new);
+    try_acquire_charges(&requests, &mut charges)
+        .map(|()| charges.each_mut().map(Charge::take_grant))
 }
 
 /// As [`try_acquire_all`], but waits until every limit holds at the same moment.
@@ -222,8 +241,13 @@ pub fn try_acquire_all<const N: usize>(
 pub async fn acquire_all<const N: usize>(
     requests: [(&dyn RateLimiter, u64); N],
 ) -> Result<[Grant; N], Denied> {
-    let mut charges = requests.map(Charge::new);
-    acquire_charges(&mut charges).await.map(|()| charges.map(|charge| charge.grant))
+    poll_fn(poll_budget).await;
+    if can_bypass_queues(&requests)
+        && let Ok(grants) = try_acquire_all(requests.map(|(limiter, n)| (limiter as _, n)))
+    {
+        return Ok(grants);
+    }
+    Ok(Box::pin(wait_for_all(&requests)).await?.try_into().expect("each request has a grant"))
 }
 
 /// As [`try_acquire_all`], for a number of limiters that is known only at run time.
@@ -243,9 +267,8 @@ pub fn try_acquire_all_iter<L: SyncRateLimiter>(
     requests: impl IntoIterator<Item = (L, u64)>,
 ) -> Result<Vec<Grant>, Denied> {
     let requests: Vec<_> = requests.into_iter().collect();
-    let mut charges: Vec<_> =
-        requests.iter().map(|(limiter, n)| Charge::new((limiter, *n))).collect();
-    try_acquire_charges(&mut charges).map(|()| collect_grants(charges))
+    let mut charges: Vec<_> = requests.iter().map(Charge::new).collect();
+    try_acquire_charges(&requests, &mut charges).map(|()| collect_grants(charges))
 }
 
 /// As [`acquire_all`], for a number of limiters that is known only at run time.
@@ -266,8 +289,13 @@ pub fn acquire_all_iter<L: RateLimiter, I: IntoIterator<Item = (L, u64)>>(
     // Collected first, so that the future is `Send` whatever the iterator is.
     let requests: Vec<_> = requests.into_iter().collect();
     async move {
-        let mut charges: Vec<_> =
-            requests.iter().map(|(limiter, n)| Charge::new((limiter, *n))).collect();
-        acquire_charges(&mut charges).await.map(|()| collect_grants(charges))
+        poll_fn(poll_budget).await;
+        if can_bypass_queues(&requests)
+            && let Ok(grants) =
+                try_acquire_all_iter(requests.iter().map(|(limiter, n)| (limiter, *n)))
+        {
+            return Ok(grants);
+        }
+        wait_for_all(&requests).await
     }
 }

@@ -206,7 +206,7 @@ impl<P: PolicyLayout> Store<P> {
             && !request.is_divisible
             && self.fits_now(request.permits, Some(now))
         {
-            return Ok(Probe::ready(Some(now)));
+            return Ok(Probe::ready(now));
         }
         // Both are rebuilt, so that the path above need not share the call's memory.
         let request = Request { had_conflict: false, ..*request };
@@ -226,7 +226,7 @@ impl<P: PolicyLayout> Store<P> {
             self.iter_members().for_each(|member| member.record_refusal(now, time));
         }
         let wait = ready_time.check_wait(now, NEVER).unwrap_or_else(|denied| denied.wait);
-        Ok(Probe { now: Some(now), wait, is_admitted: ready_time.admitted_at <= now })
+        Ok(Probe { now, wait, is_admitted: ready_time.admitted_at <= now })
     }
 
     /// The time, and when `permits` could be served after `queued_permits` others.

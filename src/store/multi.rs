@@ -10,8 +10,9 @@ use crate::outcome::{Denied, NEVER};
 /// When a request could be served.
 #[derive(Clone, Copy)]
 pub struct Probe {
-    /// The timestamp that `wait` counts from, unless a block has room.
-    pub now: Option<u64>,
+    /// The timestamp that `wait` counts from, or `NEVER` if a block has room. A copy of an `Option`
+    /// would stall on its narrow stores.
+    pub now: u64,
     /// `NEVER` if the request cannot fit.
     pub wait: u64,
     /// Whether every bounded queue has room.
@@ -20,7 +21,7 @@ pub struct Probe {
 
 impl Probe {
     #[inline]
-    pub const fn ready(now: Option<u64>) -> Self {
+    pub const fn ready(now: u64) -> Self {
         Self { now, wait: 0, is_admitted: true }
     }
 }
