@@ -17,7 +17,7 @@ use crate::outcome::{NEVER, RECEIPT_BITS};
 use crate::rate::Rate;
 
 /// Due times are whole nanoseconds, so they can pass the exact position by this much.
-pub(super) const MAX_ROUNDING: u64 = 15;
+const MAX_ROUNDING: u64 = 15;
 
 /// A block of untimed grants is less than this many nanoseconds of refill, and at most this
 /// fraction of the burst.

@@ -15,7 +15,7 @@
 use alloc::collections::VecDeque;
 use core::ops::RangeInclusive;
 
-use super::gcra::{Gcra, MAX_ROUNDING};
+use super::gcra::Gcra;
 use super::scale::LAST_POSITION;
 use super::{Ledger, Refund, RefundOutcome};
 use crate::outcome::{UNKNOWN_RECEIPT, UNTIMED};
@@ -244,8 +244,9 @@ impl BucketLedger {
                 if is_ambiguous { 0 } else { (due + gcra.burst_tolerance).saturating_sub(unused) };
             // A grant that waited out a block within its call reports no delay.
             let may_have_waited = reservation.delay > 0 || gcra.get_block_length() > 0;
-            let rounding = if may_have_waited { MAX_ROUNDING } else { 0 };
-            (start, due.saturating_sub(rounding))
+            // A wait is rounded up to a nanosecond, so it may have ended at any position in the last one.
+            let earliest = gcra.get_position(reservation.due.saturating_sub(1)) + 1;
+            (start, if may_have_waited { due.min(earliest) } else { due })
         };
         let cost = gcra.get_cost(granted_permits);
         let mut bounds = GrantBounds {

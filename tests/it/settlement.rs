@@ -354,3 +354,14 @@ fn rounded_due_time_does_not_make_reservation_newest() {
     advance(1_000);
     assert_eq!(limiter.available(), 2);
 }
+
+#[test]
+fn refund_of_older_grant_that_waited_is_exact() {
+    let (limiter, clock) = create_limiter(TokenBucket::new(Rate::per_second(1)).with_burst(20));
+    limiter.pause_grants(Duration::from_secs(1));
+    let grant = limiter.reserve(1, Duration::MAX).unwrap();
+    clock.advance(grant.delay());
+    limiter.try_acquire().unwrap();
+    limiter.refund(grant);
+    assert_eq!(limiter.available(), 19);
+}
