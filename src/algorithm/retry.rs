@@ -5,7 +5,7 @@ use super::{Algorithm, Decision, Request, Times};
 use crate::state::{AtomicState, UpdateError, back_off};
 
 /// The spin hints of a backoff, unless the winner's next grants are untimed.
-const TIMED_BACKOFF: u32 = 20;
+const TIMED_BACKOFF: u32 = 36;
 
 /// One limit's algorithm, with what it decides on.
 pub struct DecisionState<'a, A: Algorithm> {

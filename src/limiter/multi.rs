@@ -133,7 +133,7 @@ fn collect_grants(mut charges: Vec<Charge>) -> Vec<Grant> {
 /// Moves each limiter's permits to its first charge.
 #[inline(always)]
 fn merge_charges<L: SyncRateLimiter>(requests: &[(L, u64)], charges: &mut [Charge]) {
-    let mut first_indices = (requests.len() > MAX_PAIRWISE_COUNT).then(HashMap::new);
+    let mut first_indices = None;
     for (index, (limiter, permits)) in requests.iter().enumerate() {
         let limit = get_limit(limiter);
         let is_same = |(other, _): &(L, u64)| {
@@ -141,11 +141,12 @@ fn merge_charges<L: SyncRateLimiter>(requests: &[(L, u64)], charges: &mut [Charg
             other.get_state_id() == limit.get_state_id()
                 && other.compute_key_id() == limit.compute_key_id()
         };
-        let first_index = match &mut first_indices {
-            None => requests[..index].iter().position(is_same).unwrap_or(index),
-            Some(indices) => {
-                *indices.entry((limit.get_state_id(), limit.compute_key_id())).or_insert(index)
-            }
+        // The length is tested here, so that an array of a few compiles to no hashing.
+        let first_index = if requests.len() <= MAX_PAIRWISE_COUNT {
+            requests[..index].iter().position(is_same).unwrap_or(index)
+        } else {
+            let identity = (limit.get_state_id(), limit.compute_key_id());
+            *first_indices.get_or_insert_with(HashMap::new).entry(identity).or_insert(index)
         };
         if first_index < index {
             charges[first_index].permits = charges[first_index].permits.saturating_add(*permits);
