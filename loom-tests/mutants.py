@@ -35,7 +35,7 @@ MUTANTS = [
            "let policy = *policy.unwrap_or", "current.word.retire_state(); let policy = *policy.unwrap_or"),
     Mutant("an eviction that does not retire the word", "keyed::bucket_eviction", "state.rs",
            "self.compare_and_swap(self.value | RETIRED)", "self.compare_and_swap(self.value)"),
-    Mutant("a refusal on a timestamp from before the load", "racing_clock", "algorithm/retry.rs",
+    Mutant("a refusal on a timestamp from before the load", "early_timestamp", "algorithm/retry.rs",
            "Ok(Err(_)) if early_timestamp.is_some() =>", "Ok(Err(_)) if false =>"),
     Mutant("a batch that only its sealer writes", "suspended_thread", "algorithm/sliding_log.rs",
            "observed.swap_state(observed.get_value() | SEALED)?;",

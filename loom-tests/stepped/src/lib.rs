@@ -36,6 +36,12 @@ pub fn hold_before<T>(
     INTERLUDE.take().is_none().then_some(result)
 }
 
+/// Ends the `racing_calls` of a held call, and holds it for these too, `step_count` steps later.
+pub fn hold_again(step_count: usize, racing_calls: impl FnOnce() + 'static) {
+    HOLD_AT.set(Some(STEPS.get() + step_count));
+    INTERLUDE.set(Some(Box::new(racing_calls)));
+}
+
 fn count_step() {
     let Some(hold_at) = HOLD_AT.get() else { return };
     let step = STEPS.replace(STEPS.get() + 1);

@@ -195,7 +195,7 @@ fn tuple_errs_only_towards_refusing() {
 
 type Bucket = Rc<Limiter<TokenBucket, ManualClock>>;
 
-/// Runs `model` for each step of a refund, on a bucket of 5 that earns 1 a second.
+/// Runs `model` for each step of a call, on a bucket of 5 that earns 1 a second.
 fn for_each_step(model: fn(usize, Bucket, ManualClock)) {
     for step in 0..10 {
         loom::model(move || {
@@ -204,6 +204,24 @@ fn for_each_step(model: fn(usize, Bucket, ManualClock)) {
             model(step, Rc::new(Limiter::with_clock(policy, clock.clone())), clock);
         });
     }
+}
+
+/// The loser of a race reads the clock before it loads the word, which may then be from its future.
+#[test]
+fn retry_is_not_refused_on_early_timestamp() {
+    for_each_step(|step, limiter, clock| {
+        let other = limiter.clone();
+        let win_race = move || {
+            other.try_acquire().unwrap();
+            // The retry loads the sequence, the pause and the word.
+            loom::hold_again(2, move || {
+                clock.advance(Duration::from_secs(60));
+                other.try_acquire().unwrap();
+            });
+        };
+        let result = loom::hold_before(step, win_race, || limiter.try_acquire());
+        assert!(result.is_none_or(|result| result.is_ok()), "step {step}");
+    });
 }
 
 /// Another refund and a later grant could bring the word back to the value that a refund has loaded.

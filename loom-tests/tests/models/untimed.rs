@@ -85,7 +85,12 @@ fn untimed_grant_races_refund_pause_and_change() {
 
 /// Holds a timed request before each of its steps. Meanwhile `prepare` runs, a second passes, and
 /// a permit is granted, without a clock if a block has room. The burst must still cover that permit.
-fn check_suspended_request(grant_count: usize, prepare: fn(&Bucket, Option<Grant>)) {
+/// With a `gap`, the request takes that many more steps after `prepare`.
+fn check_suspended_request(
+    grant_count: usize,
+    gap: Option<usize>,
+    prepare: fn(&Bucket, Option<Grant>),
+) {
     for step in 0..40 {
         loom::model(move || {
             let clock = CoarseClock::default();
@@ -95,8 +100,14 @@ fn check_suspended_request(grant_count: usize, prepare: fn(&Bucket, Option<Grant
             let (other, time) = (limiter.clone(), clock.clone());
             let racing_calls = move || {
                 prepare(&other, last_grant);
-                time.0.advance(Duration::from_secs(1));
-                other.try_acquire().unwrap();
+                let grant_later = move || {
+                    time.0.advance(Duration::from_secs(1));
+                    other.try_acquire().unwrap();
+                };
+                match gap {
+                    Some(step_count) => loom::hold_again(step_count, grant_later),
+                    None => grant_later(),
+                }
             };
             if loom::hold_before(step, racing_calls, || limiter.try_acquire_n(10).unwrap())
                 .is_some()
@@ -111,12 +122,14 @@ fn check_suspended_request(grant_count: usize, prepare: fn(&Bucket, Option<Grant
 
 #[test]
 fn refund_does_not_let_block_word_recur() {
-    check_suspended_request(3, |limiter, grant| limiter.refund(grant.unwrap()));
+    check_suspended_request(3, None, |limiter, grant| limiter.refund(grant.unwrap()));
 }
 
 #[test]
 fn retry_times_block_with_new_timestamp() {
-    check_suspended_request(0, |limiter, _| _ = limiter.try_acquire().unwrap());
+    for gap in (0..10).map(Some).chain([None]) {
+        check_suspended_request(0, gap, |limiter, _| _ = limiter.try_acquire().unwrap());
+    }
 }
 
 #[test]
