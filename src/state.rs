@@ -21,8 +21,8 @@ pub enum UpdateError {
     Retired,
     /// The charge must be recorded in the settlement ledger, which the caller has not locked.
     NeedsLedger,
-    /// The state must be migrated to one with room for this many more permits.
-    NeedsCapacity(u64),
+    /// The state has no room for the charge, and its successor will.
+    NeedsMigration,
 }
 
 impl From<Retired> for UpdateError {

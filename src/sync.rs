@@ -4,6 +4,11 @@
 pub(crate) use core::sync::atomic::AtomicU64;
 #[cfg(not(target_has_atomic = "64"))]
 pub(crate) use portable_atomic::AtomicU64;
+// For a value that orders nothing and that no result depends on, so that loom need not explore it.
+#[cfg(target_has_atomic = "64")]
+pub(crate) use core::sync::atomic::AtomicU64 as UnorderedU64;
+#[cfg(not(target_has_atomic = "64"))]
+pub(crate) use portable_atomic::AtomicU64 as UnorderedU64;
 #[cfg(not(feature = "std"))]
 pub(crate) use spin::{Mutex, MutexGuard, lock_mutex, try_lock_mutex};
 #[cfg(atomic_limiter_loom)]
@@ -17,6 +22,9 @@ pub(crate) use {
     std::sync::{Mutex, MutexGuard, RwLock, RwLockReadGuard},
     std::thread_local,
 };
+
+/// Without `std`, a state has no successors.
+pub(crate) const CAN_MIGRATE: bool = cfg!(feature = "std");
 
 /// Declares a `const fn`, without the `const` under loom, whose atomics are built at run time.
 macro_rules! const_fn {

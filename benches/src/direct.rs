@@ -11,7 +11,7 @@ use benches::harness::{
     Contender, Report, keep_result, measure_latency, time_per_thread, time_shared,
 };
 use benches::peers::{
-    EXHAUSTED_RATE, FAST_BUCKET, MutexBucket, MutexRing, SLOW_BUCKET, UNREACHED_RATE,
+    EXHAUSTED_RATE, FAST_BUCKET, MutexBucket, MutexLog, MutexRing, SLOW_BUCKET, UNREACHED_RATE,
     create_deep_bucket, create_governor, to_quota,
 };
 
@@ -150,14 +150,16 @@ pub fn time_window(report: &mut Report) {
     ];
     for (rate, n, expected, thread_counts) in cases {
         let (ours, mutex) = (&Limiter::new(SlidingWindow::new(rate)), &MutexRing::new(rate));
+        let log = &MutexLog::new(rate);
         assert!(
             ours.try_acquire_n(rate.count()).is_ok()
+                && log.try_acquire_n(rate.count()).is_ok()
                 && mutex.try_acquire_n(rate.count() as usize).is_ok()
         );
         // Lets the permits that filled a short window expire.
         std::thread::sleep(Duration::from_millis(20));
         for &threads in thread_counts {
-            let contenders = if n == 1 {
+            let mut contenders = if n == 1 {
                 vec![
                     time_shared("", threads, expected, || keep_result(ours.try_acquire())),
                     time_shared("mutex", threads, expected, || keep_result(mutex.try_acquire_n(1))),
@@ -170,6 +172,9 @@ pub fn time_window(report: &mut Report) {
                     }),
                 ]
             };
+            contenders.push(time_shared("log", threads, expected, move || {
+                keep_result(log.try_acquire_n(n))
+            }));
             let outcome = if expected { "granted" } else { "refused" };
             report.add_row(
                 format!("Window of {}, {n} {outcome}, {threads} thr.", rate.count()),

@@ -230,9 +230,10 @@ pub fn time_settlement(report: &mut Report) {
     for (count, kept_count, open_count) in [
         (100, 10, 0),
         (100, 10, 10),
-        (10_000, 1_000, 10),
-        (4_000_000, 1_000, 10),
-        (4_000_000, 30_000, 10),
+        (100_000, 10_000, 10),
+        (4_000_000, 10_000, 10),
+        (4_000_000, 0, 10_000),
+        (150_000_000, 10_000, 500),
     ] {
         let label =
             format!("Window of {count}, {kept_count} earlier and {open_count} later grants");
@@ -240,7 +241,7 @@ pub fn time_settlement(report: &mut Report) {
             label,
             3,
             vec![time_settlements(
-                SlidingWindow::new(Rate::per_hour(count)),
+                SlidingWindow::new(Rate::per_minute(count)),
                 kept_count,
                 open_count,
             )],

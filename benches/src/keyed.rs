@@ -6,7 +6,9 @@ use std::num::NonZeroU32;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use atomic_limiter::{Clock, DefaultClock, KeyedLimiter, Rate, SlidingWindow, TokenBucket};
+use atomic_limiter::{
+    Clock, DefaultClock, KeyedLimiter, Limiter, ManualClock, Rate, SlidingWindow, TokenBucket,
+};
 use governor::RateLimiter;
 
 use benches::harness::{
@@ -211,6 +213,20 @@ pub fn measure_memory(report: &mut Report) {
             &[("", own), ("governor", theirs)],
         );
     }
+    let (start, clock) = (measure_heap(), ManualClock::new());
+    let _direct = Limiter::new(SlidingWindow::new(Rate::per_minute(150_000_000)));
+    let middle = measure_heap();
+    report.add_figures("A window of 150 million a minute, KiB", &[("", (middle - start) / 1024.0)]);
+    let windows = KeyedLimiter::with_clock(SlidingWindow::new(Rate::per_minute(250_000)), &clock);
+    for _ in 0..20 {
+        clock.advance(Duration::from_secs(1));
+        assert!((0..1_000u64).all(|key| windows.try_acquire_n(&key, 5_000).is_ok()));
+    }
+    let kibibytes = (measure_heap() - middle) / 1024.0;
+    report.add_figures(
+        "1,000 windows of 250,000 a minute, 20 requests each, KiB",
+        &[("", kibibytes)],
+    );
     for (label, max_keys) in [("100,000 keys", Some(100_000)), ("default budget", None)] {
         let (start, limiter) =
             (measure_heap(), KeyedLimiter::new(TokenBucket::new(Rate::per_hour(1_000))));

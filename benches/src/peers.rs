@@ -1,5 +1,6 @@
 //! What the crate is compared with.
 
+use std::collections::VecDeque;
 use std::num::NonZeroU32;
 use std::sync::Mutex;
 
@@ -85,6 +86,39 @@ impl MutexRing {
             slots[..=last].fill(now + self.period);
         }
         *cursor = wrap(last + 1);
+        Ok(())
+    }
+}
+
+/// A queue of each request's expiry time and permits under a mutex, on the crate's clock.
+pub struct MutexLog {
+    /// With the permits in it.
+    log: Mutex<(u64, VecDeque<(u64, u64)>)>,
+    count: u64,
+    period: u64,
+}
+
+impl MutexLog {
+    pub fn new(rate: Rate) -> Self {
+        Self { log: Mutex::default(), count: rate.count(), period: rate.period().as_nanos() as u64 }
+    }
+
+    /// A refusal has the wait for the oldest request only.
+    #[inline]
+    pub fn try_acquire_n(&self, n: u64) -> Result<(), u64> {
+        let (used_permits, log) = &mut *self.log.lock().unwrap();
+        let now = DefaultClock.now_nanos();
+        while let Some(&(expires_at, permits)) = log.front() {
+            if expires_at > now && *used_permits + n > self.count {
+                return Err(expires_at - now);
+            } else if expires_at > now {
+                break;
+            }
+            *used_permits -= permits;
+            log.pop_front();
+        }
+        *used_permits += n;
+        log.push_back((now + self.period, n));
         Ok(())
     }
 }

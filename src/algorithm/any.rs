@@ -2,7 +2,7 @@
 
 use super::gcra::Gcra;
 use super::ledger::BucketLedger;
-use super::sliding_log::{Ring, SlidingLog};
+use super::sliding_log::{Pool, SlidingLog};
 use super::warm_up::{WarmUp, WarmUpState};
 use super::{
     Algorithm, Balance, Change, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime, Refund,
@@ -23,7 +23,7 @@ pub enum AnyAlgorithm {
 /// What lies beside the word. Its variant is always its algorithm's.
 enum Variant {
     Gcra,
-    SlidingLog(Ring),
+    SlidingLog(Pool),
     WarmUp(WarmUpState),
 }
 
@@ -179,9 +179,9 @@ impl Algorithm for AnyAlgorithm {
                 |()| Variant::Gcra,
                 is_key,
             ),
-            (Self::SlidingLog(log), Variant::SlidingLog(ring), Self::SlidingLog(next)) => {
+            (Self::SlidingLog(log), Variant::SlidingLog(pool), Self::SlidingLog(next)) => {
                 wrap_state(
-                    log.migrate_state(ring, word, now, next, edit),
+                    log.migrate_state(pool, word, now, next, edit),
                     Variant::SlidingLog,
                     is_key,
                 )
@@ -221,8 +221,8 @@ impl Algorithm for AnyAlgorithm {
     }
 
     fn get_heap_bytes(state: &AnyState) -> usize {
-        if let Variant::SlidingLog(ring) = &state.variant {
-            SlidingLog::get_heap_bytes(ring)
+        if let Variant::SlidingLog(pool) = &state.variant {
+            SlidingLog::get_heap_bytes(pool)
         } else {
             0
         }

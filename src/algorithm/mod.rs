@@ -145,7 +145,6 @@ pub enum Edit {
         due: u64,
         permits: u64,
     },
-    AddCapacity(u64),
     /// Starts as a new limiter. The store does that, and no algorithm is given it.
     Reset,
 }

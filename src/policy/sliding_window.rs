@@ -7,9 +7,10 @@ use crate::rate::Rate;
 
 /// Never grants more than the rate's count in any span of its period.
 ///
-/// It remembers every permit in a circular pool of timestamps: 8 bytes a permit, allocated once.
-/// Timestamps are rounded up to a tick that divides a millisecond: 200 ns or less for counts up
-/// to 1,000 and periods up to a year, and 1 ms at 4,000,000.
+/// It remembers its grants in a circular pool of timestamps, with one entry for each tick in which it
+/// granted anything, whatever the cost. Timestamps are rounded up to that tick: 200 ns or less for counts
+/// up to 1,000 and periods up to a year, a divisor of a millisecond up to 4,194,304, and at most a
+/// thousandth of the period above that.
 ///
 /// ```
 /// use atomic_limiter::{Limiter, ManualClock, Rate, SlidingWindow};
@@ -23,7 +24,7 @@ use crate::rate::Rate;
 /// clock.advance(Duration::from_millis(1));
 /// assert_eq!(limiter.available(), 6);
 /// assert_eq!(limiter.get_policy().get_rate().count(), 6);
-/// assert!(SlidingWindow::try_new(Rate::per_day(5_000_000)).is_err());
+/// assert!(SlidingWindow::try_new(Rate::per_day(2_000_000_000_000)).is_err());
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct SlidingWindow(pub(super) SlidingLog);
@@ -41,7 +42,7 @@ impl SlidingWindow {
     /// A window of the rate's period that holds its count. [`SlidingWindow`] has an example.
     ///
     /// # Errors
-    /// If the count is over 4,194,304, which takes 32 MiB.
+    /// If the count is over 2⁴⁰, which is about 1.1 × 10¹².
     pub fn try_new(rate: Rate) -> Result<Self, ConfigError> {
         Self::validate_parameters(rate)
             .map_err(|cause| ConfigError::new(format_args!("sliding window of {rate}"), cause))
@@ -55,7 +56,7 @@ impl SlidingWindow {
     const fn validate_parameters(rate: Rate) -> Checked<Self> {
         if rate.count > MAX_COUNT {
             return Err(
-                "the count is over a sliding window's limit of 4,194,304; a token bucket has none",
+                "the count is over a sliding window's limit of 1,099,511,627,776; a token bucket has none",
             );
         }
         Ok(Self(SlidingLog { rate }))

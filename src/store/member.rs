@@ -243,8 +243,8 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
             match result {
                 Ok(decision) => return Ok(decision),
                 Err(UpdateError::Retired) => return Err(Retired),
-                Err(UpdateError::NeedsCapacity(permits)) if settlements.is_some() => {
-                    self.generations.migrate_state(None, Edit::AddCapacity(permits), time)?;
+                Err(UpdateError::NeedsMigration) if settlements.is_some() => {
+                    self.generations.migrate_state(None, Edit::None, time)?;
                 }
                 Err(_) => _ = settlements.get_or_insert_with(|| lock_mutex(&self.settlements)),
             }
@@ -278,9 +278,9 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
                 policy.get_algorithm().add_charge(state, observed, times, permits.get())
             }) {
                 Ok(charged_permits) => permits.set(permits.get() - charged_permits),
-                Err(UpdateError::NeedsCapacity(permits)) => {
+                Err(UpdateError::NeedsMigration) => {
                     let _settlements = lock_mutex(&self.settlements);
-                    self.generations.migrate_state(None, Edit::AddCapacity(permits), time)?;
+                    self.generations.migrate_state(None, Edit::None, time)?;
                 }
                 Err(_) => return Err(Retired),
             }

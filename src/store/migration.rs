@@ -1,4 +1,4 @@
-//! Retire and migrate: how a policy is changed, a limiter is reset, and a window is resized or settled.
+//! Retire and migrate: how a policy is changed, a limiter is reset, and a window is resized or edited.
 //!
 //! The *owner*, who holds the settlement lock, publishes a plan beside the current generation and
 //! then freezes its word. The frozen word and the plan determine the successor, so any thread that
@@ -18,7 +18,7 @@ use crate::state::{Retired, UpdateError};
 use crate::sync::{AtomicU64, OnceBox, RwLock, RwLockReadGuard, const_fn};
 
 /// A thread's cache can outlive the limiter, so it holds no generation larger than this.
-const MAX_CACHED_BYTES: usize = 1 << 20;
+const MAX_CACHED_BYTES: usize = 2 << 20;
 
 type Successor<P> = Arc<Generation<P>>;
 

@@ -32,17 +32,14 @@ pub use settlement::Adjustment;
 use crate::algorithm::{Decision, QuotaStatus, ReadyTime, Request, Reservation};
 use crate::outcome::{Grant, NEVER, RECEIPT_BITS, UNKNOWN_RECEIPT};
 use crate::state::Retired;
-use crate::sync::{AtomicU64, const_fn, mark_cold};
+use crate::sync::{AtomicU64, UnorderedU64, const_fn, mark_cold};
 
 /// The most policies in a tuple.
 pub const MAX_MEMBERS: usize = 4;
 
 /// A number that no other call returns, and never 0.
 pub fn create_state_id() -> u64 {
-    // A plain counter that orders nothing, so loom has no part in it.
-    #[cfg(target_has_atomic = "64")]
-    use core::sync::atomic::AtomicU64;
-    static NEXT: AtomicU64 = AtomicU64::new(1);
+    static NEXT: UnorderedU64 = UnorderedU64::new(1);
     // Spread out, so that the numbers after one ID can be its settlement sequence.
     NEXT.fetch_add(1, Relaxed).wrapping_mul(0x9E37_79B9_7F4A_7C15)
 }

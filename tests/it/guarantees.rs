@@ -9,7 +9,7 @@ const YEAR: Duration = Duration::from_secs(365 * 86_400);
 
 #[test]
 fn every_decision_matches_exact_arithmetic() {
-    for seed in 0..4_500 {
+    for seed in 0..5_000 {
         let mut random = fastrand::Rng::with_seed(seed);
         let bytes: Vec<u8> = (0..900).map(|_| random.u8(..)).collect();
         assert!(
@@ -158,10 +158,14 @@ fn decisions_allocate_nothing() {
 }
 
 #[test]
-fn window_allocates_8_bytes_per_permit() {
-    let (clock, before) = (ManualClock::new(), HEAP.get());
-    let _limiter = Limiter::with_clock(SlidingWindow::new(Rate::per_second(1_000)), &clock);
-    assert_eq!(HEAP.get(), (before.0 + 1, before.1 + 8_000));
+fn window_allocates_for_its_count_or_its_ticks() {
+    for (rate, entry_count) in
+        [(Rate::per_second(900), 1 << 10), (Rate::per_second(4_000_000), 1 << 10)]
+    {
+        let (clock, before) = (ManualClock::new(), HEAP.get().1);
+        let _limiter = Limiter::with_clock(SlidingWindow::new(rate), &clock);
+        assert_eq!(HEAP.get().1 - before, 16 * entry_count + 512, "{rate}");
+    }
 }
 
 #[test]

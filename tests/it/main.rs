@@ -20,6 +20,7 @@ mod http_sockets;
 mod keyed;
 #[cfg(feature = "keyed")]
 mod keyed_changes;
+mod large_windows;
 mod multi;
 mod rate;
 #[cfg(all(feature = "actix", feature = "axum", feature = "redis", unix))]

@@ -100,7 +100,7 @@ fn constructor_error_names_value() {
         (Rate::try_new(1, millis(0)).unwrap_err(), "period is 0"),
         (TokenBucket::new(rate).try_with_burst(0).unwrap_err(), "burst is 0"),
         (TokenBucket::new(rate).try_with_burst(u64::MAX).unwrap_err(), "burst is too large"),
-        (SlidingWindow::try_new(Rate::per_second(1 << 30)).unwrap_err(), "4,194,304"),
+        (SlidingWindow::try_new(Rate::per_day(1 << 41)).unwrap_err(), "1,099,511,627,776"),
         (
             SmoothWarmingUp::new(rate, millis(1)).try_with_cold_factor(f64::NAN).unwrap_err(),
             "cold factor of NaN",
@@ -160,7 +160,7 @@ fn serde_error_names_field() {
         (toml::from_str::<TokenBucket>("rate = '1/s'\nburst = 0").unwrap_err(), "`burst`"),
         (toml::from_str::<TokenBucket>("rate = '1/s'\nburst = -1").unwrap_err(), "`burst`"),
         (toml::from_str::<TokenBucket>("rate = '1/s'\nbrust = 2").unwrap_err(), "`brust`"),
-        (toml::from_str::<SlidingWindow>("rate = '9000000/s'").unwrap_err(), "`rate`"),
+        (toml::from_str::<SlidingWindow>("rate = '9000000000000/day'").unwrap_err(), "`rate`"),
         (toml::from_str::<SmoothWarmingUp>("rate = '1/s'").unwrap_err(), "`warm_up`"),
         (
             toml::from_str::<SmoothWarmingUp>("rate = '1/s'\nwarm_up = '1s'\ncold_factor = 0.5")

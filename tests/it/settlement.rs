@@ -235,10 +235,9 @@ fn window_refunds_beside_overrun_and_reservation() {
         clock.advance(millis(1_000));
         limiter.try_acquire_n(permits).unwrap()
     });
-    // The overrun is scheduled onto 50 of the first grant's permits.
     limiter.settle_grant(second, 450);
     limiter.settle_grant(first, 100);
-    assert_eq!(limiter.available(), 500);
+    assert_eq!(limiter.available(), 1_000 - 100 - 450);
 
     let (limiter, clock) = create_limiter(SlidingWindow::new(Rate::per_minute(100)));
     limiter.try_acquire_n(10).unwrap();
@@ -246,11 +245,11 @@ fn window_refunds_beside_overrun_and_reservation() {
     let second = limiter.try_acquire_n(90).unwrap();
     let reservation = limiter.reserve(5, Duration::MAX).unwrap();
     limiter.refund(second);
-    assert_eq!(limiter.try_acquire_up_to(100), 90);
+    assert_eq!(limiter.try_acquire_up_to(100), 100 - 10 - 5);
     limiter.refund(reservation);
-    assert_eq!(limiter.available(), 0);
+    assert_eq!(limiter.available(), 5);
     clock.advance(millis(59_000));
-    assert_eq!(limiter.available(), 10);
+    assert_eq!(limiter.available(), 15);
 }
 
 #[test]

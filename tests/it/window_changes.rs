@@ -56,6 +56,22 @@ fn stale_key_commit_after_settlement_keeps_ceiling() {
 }
 
 #[test]
+fn stale_commit_does_not_reuse_expiry_of_refunded_batch() {
+    let clock = create_clock();
+    let limiter = Arc::new(Limiter::with_clock(create_window(4, 1), clock.clone()));
+    let grant = limiter.try_acquire_n(4).unwrap();
+    let (racer, racer_clock) = (limiter.clone(), clock.clone());
+    clock.set_hook(0, move || {
+        racer.refund(racer.reserve(1, Duration::MAX).unwrap());
+        racer_clock.advance_nanos(SECOND / 10);
+        racer.refund(grant);
+    });
+    try_acquire_all([(&limiter, 4)]).unwrap();
+    assert_eq!(limiter.reserve(1, Duration::MAX).unwrap().delay(), Duration::from_secs(1));
+    assert_eq!(limiter.available(), 0);
+}
+
+#[test]
 fn refund_of_reservation_after_longer_period_keeps_ceiling() {
     let clock = create_clock();
     let limiter = Limiter::with_clock(create_window(10, 1), clock.clone());

@@ -6,7 +6,7 @@ use under_loom::{
     TokenBucket,
 };
 
-use crate::harness::Op::*;
+use crate::harness::Op::{self, *};
 use crate::harness::{
     Build, Fixture, PREEMPTION_BOUND, REFUSED, Subject, build_direct, check_held, check_race,
     collect_racing, collect_sequential,
@@ -37,6 +37,8 @@ macro_rules! for_each_policy {
             #[test]
             fn reservations_and_refunds() {
                 check_race(build_direct($policy), &[UpTo(9)], &[&[Reserve(1)], &[Reserve(2)]]);
+                // A window's refund of a batch that has just been sealed is a migration.
+                PREEMPTION_BOUND.set(stringify!($name).starts_with("ring").then_some(4));
                 check_race(build_direct($policy), &[Acquire(1)], &[&[Refund], &[Reserve(1)]]);
             }
 
@@ -86,12 +88,16 @@ fn ring_wraps_under_race() {
     let cycles: crate::harness::Scripts =
         &[&[Reserve(2)], &[Reserve(3), Reserve(2), Reserve(3), Reserve(1)]];
     check_held(ring, &[Acquire(2), Advance(1_000)], cycles);
-    let blocks: crate::harness::Scripts = &[&[Reserve(40)], &[Reserve(33), Reserve(66), Available]];
-    check_held(
-        build_direct(SlidingWindow::new(Rate::per_second(66))),
-        &[Acquire(65), Advance(500)],
-        blocks,
-    );
+    // The held call's write lands after its entry, one of 32, has been used again.
+    static CYCLE: [Op; 66] = {
+        let (mut ops, mut index) = ([Acquire(1); 66], 0);
+        while index < ops.len() {
+            (ops[index], index) = (Advance(400), index + 2);
+        }
+        ops
+    };
+    static SCRIPTS: [&[Op]; 2] = [&[Reserve(1)], &CYCLE];
+    check_held(ring, &[Acquire(1), Advance(400)], &SCRIPTS);
 }
 
 #[test]
@@ -158,16 +164,29 @@ fn no_decision_mixes_two_policies() {
 }
 
 #[test]
-fn window_migration_races_decisions() {
+fn window_refund_in_place_races_decisions() {
     PREEMPTION_BOUND.set(Some(3));
     let ring = build_direct(SlidingWindow::new(Rate::per_second(3)));
-    // The refunded grant is not the newest, so its refund migrates the pool.
-    check_held(
-        ring,
-        &[Acquire(1), Advance(100), UpTo(1)],
-        &[&[Refund], &[Acquire(1), Available, Reserve(1)]],
-    );
-    check_race(ring, &[Acquire(1), Advance(100), UpTo(1)], &[&[Refund], &[Acquire(2)]]);
+    // The refunded grant is not the newest. The first has no earlier entry in its block.
+    for setup in [
+        &[Acquire(1), Advance(100), UpTo(1)][..],
+        &[UpTo(1), Advance(500), Acquire(1), Advance(600), UpTo(1)],
+    ] {
+        check_held(ring, setup, &[&[Refund], &[Acquire(1), Available, Reserve(1)]]);
+        check_race(ring, setup, &[&[Refund], &[Acquire(2)]]);
+    }
+    // The held call has sealed a batch, which is written and refunded while the word is restored.
+    let setup = &[UpTo(1), Advance(100), Acquire(1), Advance(100)];
+    check_held(ring, setup, &[&[Acquire(1)], &[Acquire(1), Refund, Refund]]);
+}
+
+#[test]
+fn window_migration_races_decisions() {
+    PREEMPTION_BOUND.set(Some(3));
+    // The grant's batch is sealed in its own tick, so its refund migrates the pool.
+    let (ring, setup) = (build_changing::<SlidingWindow>(), &[Acquire(1), Other(3)]);
+    check_held(ring, setup, &[&[Refund], &[Acquire(1), Available, Reserve(1)]]);
+    check_race(ring, setup, &[&[Refund], &[Acquire(3)]]);
 }
 
 #[test]

@@ -99,9 +99,8 @@ async fn compare_policies<P: RedisPolicy>(node: &Node, policies: &[P], rate: Rat
                 <= 2 + rounding_micros,
             "{their_status:?}, not {our_status:?}: {context}"
         );
-        // There a reservation has taken over the pool's slots, while the list counts it apart.
-        let is_window_overrun =
-            context.contains("SlidingWindow") && our_status.reset_after > rate.period();
+        // In process, a tuple's grant records its bucket's level in 15 bits, too few to match in debt.
+        let is_tuple_in_debt = context.starts_with('(') && our_status.reset_after > rate.period();
         let n = [1, 2, random.u64(..=rate.count() + 1)][random.usize(..3)];
         match random.u8(..24) {
             0 => (ours.charge_permits(n), theirs.charge_permits(n).await).1,
@@ -122,7 +121,7 @@ async fn compare_policies<P: RedisPolicy>(node: &Node, policies: &[P], rate: Rat
                 theirs.pause_grants(Duration::ZERO).await;
                 open.clear();
             }
-            3..=8 if !open.is_empty() && !is_window_overrun => {
+            3..=8 if !open.is_empty() && !is_tuple_in_debt => {
                 let (our_grant, their_grant): (Grant, Grant) =
                     if random.bool() { open.pop_back() } else { open.pop_front() }.unwrap();
                 let actual_permits = random.u64(..=our_grant.get_permits() + 1);

@@ -114,7 +114,7 @@ pub fn check_operations(bytes: &[u8]) {
     let choices = &mut Choices(bytes);
     let [token, leaky, bursty, window] = [Kind::Token, Kind::Leaky, Kind::Bursty, Kind::Window]
         .map(|kind| ReferencePolicy::choose_policy(kind, choices));
-    match choices.choose_below(18) {
+    match choices.choose_below(20) {
         0 => check_decisions(token.to_token_bucket(), vec![token], choices),
         1 => check_decisions(LeakyBucket::new(leaky.get_rate()), vec![leaky], choices),
         2 => check_decisions(SmoothBursty::new(bursty.get_rate()), vec![bursty], choices),
@@ -145,6 +145,7 @@ pub fn check_operations(bytes: &[u8]) {
         11 | 12 => super::window::check_window_history(choices),
         14 | 15 => super::window::check_window_reservations(choices),
         17 => super::bucket::check_bucket_history(choices),
+        18 | 19 => super::window::check_window_batches(choices),
         13 => super::warm_up::check_warm_up(choices),
         _ => {
             check_changes(token.to_token_bucket(), token, choices, ReferencePolicy::to_token_bucket)

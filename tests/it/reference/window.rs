@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use atomic_limiter::{Clock, Grant, Limiter, ManualClock, Rate, SlidingWindow};
+use atomic_limiter::{Clock, Grant, Limiter, ManualClock, Rate, SlidingWindow, Status};
 
 use super::operations::Choices;
 
+const PERIOD: u64 = 1_000_000_000;
+
 pub fn check_window_history(choices: &mut Choices<'_>) {
-    const PERIOD: u64 = 1_000_000_000;
     let choose_count =
         |choices: &mut Choices<'_>| choices.choose_from(&[1, 2, 5, 10, 33, 100, 1_500]);
     let (clock, mut count) = (ManualClock::new(), choose_count(choices));
@@ -84,5 +85,106 @@ pub fn check_window_reservations(choices: &mut Choices<'_>) {
                 assert!(used <= count, "{used} of {count} at {end} in {log:?}");
             }
         }
+    }
+}
+
+/// The batches of a window, oldest first, each with its expiry and its permits.
+struct BatchList {
+    batches: Vec<(u64, u64)>,
+    count: u64,
+}
+
+impl BatchList {
+    fn count_used(&self, now: u64) -> u64 {
+        self.batches.iter().filter(|batch| batch.0 > now).map(|batch| batch.1).sum()
+    }
+
+    fn get_fit_time(&self, permits: u64, now: u64) -> u64 {
+        let mut times = [now].into_iter().chain(self.batches.iter().map(|batch| batch.0.max(now)));
+        times.find(|time| self.count_used(*time) + permits <= self.count).unwrap()
+    }
+
+    fn add_permits(&mut self, permits: u64, due: u64) {
+        self.batches.retain(|batch| batch.1 > 0);
+        let last_expiry = self.batches.last().map_or(0, |batch| batch.0);
+        self.batches.extend((permits > 0).then_some((last_expiry.max(due + PERIOD), permits)));
+    }
+
+    fn remove_permits(&mut self, mut permits: u64, due: u64) {
+        for batch in self.batches.iter_mut().filter(|batch| batch.0 >= due + PERIOD) {
+            let removed_permits = permits.min(batch.1);
+            (batch.1, permits) = (batch.1 - removed_permits, permits - removed_permits);
+        }
+        assert_eq!(permits, 0, "a refund restores all of a grant");
+    }
+}
+
+/// Every decision, wait and status is exact beside reservations, overruns, pauses and refunds, for
+/// counts from 1 to the largest.
+pub fn check_window_batches(choices: &mut Choices<'_>) {
+    let choose_count = |choices: &mut Choices<'_>| {
+        choices.choose_from(&[1, 2, 4, 7, 32, 100, 4_194_304, 150_000_000, 10_000_000_000])
+    };
+    let (clock, mut paused_until) = (ManualClock::new(), 0);
+    let mut list = BatchList { batches: Vec::new(), count: choose_count(choices) };
+    let create_policy = |count| SlidingWindow::new(Rate::per_second(count));
+    let limiter = Limiter::with_clock(create_policy(list.count), clock.clone());
+    let (divisor, mut open) = (choices.choose_from(&[1, 3, 50]), Vec::<(u64, Grant)>::new());
+    while !choices.0.is_empty() {
+        let millis = choices.choose_from(&[0, 0, 1, 1, 2, 10, 100, 1_000 / divisor]);
+        clock.advance(Duration::from_millis(millis));
+        let now = clock.now_nanos();
+        open.retain(|(due, _)| due + PERIOD > now);
+        let permits = match choices.choose_below(8) {
+            0 => list.count / divisor,
+            share => list.count / divisor * share / 8,
+        };
+        let permits = permits.max(1);
+        match choices.choose_below(32) {
+            0 => {
+                list.count = choose_count(choices);
+                limiter.set_policy(create_policy(list.count));
+            }
+            1 => {
+                paused_until = paused_until.max(now + PERIOD / 4);
+                limiter.pause_grants(Duration::from_nanos(PERIOD / 4));
+            }
+            2 => {
+                limiter.charge_permits(permits);
+                let fitting = permits.min(list.count.saturating_sub(list.count_used(now)));
+                list.add_permits(fitting, now);
+                list.add_permits(permits - fitting, list.get_fit_time(permits - fitting, now));
+            }
+            3..=12 if !open.is_empty() => {
+                let (due, grant) = open.remove(choices.choose_below(open.len() as u64) as usize);
+                let kept_permits = grant.get_permits() * choices.choose_from(&[0, 0, 1, 3]) / 4;
+                list.remove_permits(grant.get_permits() - kept_permits, due);
+                limiter.settle_grant(grant, kept_permits);
+            }
+            operation => {
+                let max_wait = if operation < 18 { 3 * PERIOD } else { 0 };
+                let due = list.get_fit_time(permits, now).max(paused_until);
+                let wait = Duration::from_nanos(due - now);
+                match limiter.reserve(permits, Duration::from_nanos(max_wait)) {
+                    Ok(grant) => {
+                        assert_eq!(grant.delay(), wait, "{permits} at {now}: {:?}", list.batches);
+                        list.add_permits(permits, due);
+                        open.push((due, grant));
+                    }
+                    Err(denied) => {
+                        assert!(due - now > max_wait, "{permits} at {now}: {:?}", list.batches);
+                        assert_eq!(denied.retry_after(), Some(wait));
+                    }
+                }
+            }
+        }
+        let remaining = list.count.saturating_sub(list.count_used(now));
+        let last_expiry = list.batches.iter().rfind(|batch| batch.1 > 0).map_or(0, |batch| batch.0);
+        let expected = Status {
+            limit: list.count,
+            remaining: if paused_until > now { 0 } else { remaining },
+            reset_after: Duration::from_nanos(last_expiry.max(paused_until).saturating_sub(now)),
+        };
+        assert_eq!(limiter.get_status(), expected, "at {now}: {:?}", list.batches);
     }
 }
