@@ -17,6 +17,8 @@ mod migration;
 mod pool;
 mod refund;
 
+use core::sync::atomic::Ordering::Relaxed;
+
 pub use layout::MAX_COUNT;
 use pool::Batch;
 pub use pool::Pool;
@@ -86,15 +88,23 @@ impl Algorithm for SlidingLog {
             0 => permits,
             remaining => remaining.min(permits),
         };
-        // Of whole cycles, only the last one needs to be recorded.
+        // Of whole cycles, only the last one gets a batch.
         let last_permits = charged_permits.min(count);
         let earlier_permits = charged_permits - last_permits;
         let due =
             self.get_ready_time(pool, word, times.now, earlier_permits, last_permits).ready_at;
+        if earlier_permits > 0 {
+            observed.validate_read()?;
+            pool.debt_end.fetch_max(due, Relaxed);
+        }
         let not_before = due.min(pool.layout.last_due);
         let request = Request { not_before, ..Request::new(last_permits, NEVER) };
-        let decision = self.try_reserve(pool, observed, times, request, None)?;
-        Ok(if decision.is_ok() { charged_permits } else { permits })
+        let is_recorded = self.try_reserve(pool, observed, times, request, None)?.is_ok();
+        if !is_recorded || not_before < due {
+            // The word cannot hold the expiry.
+            pool.min_due.fetch_max(due.saturating_add(self.rate.period), Relaxed);
+        }
+        Ok(charged_permits)
     }
 
     fn refund_charge(

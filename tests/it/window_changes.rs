@@ -130,3 +130,49 @@ fn refund_in_first_period_restores_permits() {
     assert_eq!(count_available_after_deferred_refund(create_clock()), 5, "control");
     assert_eq!(count_available_after_deferred_refund(HookClock::default()), 5, "clock starts at 0");
 }
+
+#[test]
+fn larger_count_does_not_forgive_overrun() {
+    let clock = create_clock();
+    let limiter = Limiter::with_clock(create_window(10, 1), clock.clone());
+    limiter.charge_permits(1_000);
+    limiter.set_policy(create_window(11, 1));
+    clock.advance_nanos(98 * SECOND);
+    assert_eq!((limiter.available(), limiter.try_acquire().is_ok()), (0, false));
+    clock.advance_nanos(SECOND);
+    assert_eq!(limiter.available(), 1);
+}
+
+#[test]
+fn expired_grant_stays_refunded_under_longer_period() {
+    let clock = create_clock();
+    let limiter = Limiter::with_clock(create_window(10, 1), clock.clone());
+    let grant = limiter.try_acquire_n(10).unwrap();
+    clock.advance_nanos(2 * SECOND);
+    limiter.refund(grant);
+    limiter.set_policy(create_window(10, 60));
+    assert_eq!(limiter.available(), 10);
+}
+
+#[test]
+fn distant_reservation_does_not_close_fast_window() {
+    let limiter = Limiter::with_clock(create_window(1, 365 * 86_400), create_clock());
+    limiter.try_acquire().unwrap();
+    let reservation = limiter.reserve(1, Duration::MAX).unwrap();
+    limiter.set_policy(create_window(1_000_000_000, 1));
+    limiter.refund(reservation);
+    assert_eq!(limiter.try_acquire_up_to(u64::MAX), 1_000_000_000 - 1);
+}
+
+#[test]
+fn overrun_beyond_range_of_word_is_charged_in_full() {
+    let (clock, duration) = (create_clock(), Duration::from_secs(100 * 86_400));
+    let limiter = Limiter::with_clock(create_window(1_000_000_000, 1), clock.clone());
+    limiter.charge_permits(1_000_000_000 * duration.as_secs());
+    assert_eq!(limiter.try_acquire().unwrap_err().retry_after(), Some(duration));
+
+    let limiter = Limiter::with_clock(create_window(2, 1), clock);
+    limiter.charge_permits(u64::MAX);
+    limiter.set_policy(create_window(4, 1));
+    assert_eq!(limiter.reserve(1, Duration::MAX).unwrap_err().retry_after(), None);
+}

@@ -41,8 +41,9 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// A layout that can hold the expiries around `last_expires_at`.
-    pub fn new(Rate { count, period }: Rate, last_expires_at: u64) -> Self {
+    /// A layout that can hold the expiries from `now` to `last_expires_at`, with a coarser tick if need be.
+    pub fn new(Rate { count, period }: Rate, now: u64, last_expires_at: u64) -> Self {
+        let (now, last_expires_at) = (now.min(2 * HORIZON), last_expires_at.min(MAX_RANGE / 8 * 7));
         let expiry_shift = u64::BITS - (count - 1).leading_zeros() + 1;
         // Whole ticks, and few enough that no sum of times overflows.
         let get_range = |tick: u64| (u64::MAX >> 1 >> expiry_shift).min(MAX_RANGE / tick) * tick;
@@ -54,25 +55,23 @@ impl Layout {
         let (mut tick, mut step) = (1, 0);
         let is_movable = loop {
             let next = if step % 3 == 1 { tick * 5 / 2 } else { tick * 2 };
-            let is_short = get_range(tick) < HORIZON + period;
-            let is_coarsest = next > max_tick && (CAN_MIGRATE || !is_short);
+            let is_short = get_range(tick) < (HORIZON + period).max(last_expires_at);
+            let can_move = CAN_MIGRATE && last_expires_at <= now + get_range(tick) / 3;
+            let is_coarsest = next > max_tick && (can_move || !is_short);
             if is_coarsest || !is_short && tick >= min_tick {
                 break is_short;
             }
             (tick, step) = (next, step + 1);
         };
         let range = get_range(tick);
-        let origin = if is_movable {
-            last_expires_at.min(2 * HORIZON).saturating_sub(range / 2) / tick * tick
-        } else {
-            0
-        };
+        let origin =
+            if is_movable { (now + period).saturating_sub(range / 2) / tick * tick } else { 0 };
         let last_due = origin + range - period;
         Self {
             tick,
             origin,
             last_due,
-            end: if is_movable { 2 * HORIZON } else { last_due },
+            end: if is_movable { last_due.max(2 * HORIZON) } else { last_due },
             cursor_mask: !(u64::MAX << expiry_shift),
             expiry_shift,
         }

@@ -2,6 +2,7 @@
 //! reservation, or from another algorithm's balance.
 
 use alloc::vec::Vec;
+use core::sync::atomic::Ordering::Relaxed;
 
 use super::{Batch, Pool, SlidingLog};
 use crate::algorithm::{Balance, Edit, rescale_amount};
@@ -27,8 +28,8 @@ impl SlidingLog {
         }));
         batches.push(create_batch(used_permits, period));
         batches.retain(|batch| batch.permits > 0 && batch.expires_at > now);
-        let (word, mut pool) = Pool::new(self.rate, now, &batches, is_key);
-        pool.min_due = now;
+        let (word, pool) = Pool::new(self.rate, now, &batches, is_key);
+        pool.min_due.store(now, Relaxed);
         (word, pool)
     }
 
@@ -65,7 +66,8 @@ impl SlidingLog {
         let batches: Vec<_> = (first_index..=snapshot.head).filter_map(convert_batch).collect();
 
         let (word, mut successor) = Pool::new(next.rate, now, &batches, pool.is_key);
-        successor.min_due = pool.min_due.max(last_dropped_expiry);
+        let min_due = pool.min_due.load(Relaxed).max(pool.debt_end.load(Relaxed));
+        successor.min_due.store(min_due.max(last_dropped_expiry), Relaxed);
         (successor.min_refundable_due, successor.retention) = (min_refundable_due, retention);
         (word, successor)
     }

@@ -58,10 +58,13 @@ pub struct Pool {
     entries: Box<[Entry]>,
     pub(super) credits: Credits,
     pub(super) layout: Layout,
-    /// Batches that migrations have dropped had expired by this time. A request that is decided as
-    /// of an earlier one would find their permits free.
-    pub(super) min_due: u64,
-    /// Grants that fell due earlier may be in those batches, and are not refunded.
+    /// No request passes earlier. Batches that migrations have dropped had expired by then, and so
+    /// has the part of an overrun that no batch records. It guards no other data, so it is relaxed.
+    pub(super) min_due: AtomicU64,
+    /// The end of that part of an overrun, which a larger count would otherwise forgive. The
+    /// overrun's swap of the word releases it to the migration.
+    pub(super) debt_end: AtomicU64,
+    /// Grants that fell due earlier may be in the dropped batches, and are not refunded.
     pub(super) min_refundable_due: u64,
     /// The longest period that this limit has had. Migrations keep history for that long.
     pub(super) retention: u64,
@@ -73,7 +76,7 @@ impl Pool {
     pub(super) fn new(rate: Rate, now: u64, batches: &[Batch], is_key: bool) -> (u64, Self) {
         let Rate { count, period } = rate;
         let last_expires_at = batches.last().map_or(0, |batch| batch.expires_at);
-        let layout = Layout::new(rate, last_expires_at.max(now.saturating_add(period)));
+        let layout = Layout::new(rate, now, last_expires_at);
         // The spare entries are for reservations, and for batches that refunds have emptied.
         let (tick_count, spare_count) = (period / layout.tick + 2, 16 + count / 64);
         let reserved_count = match is_key {
@@ -104,7 +107,8 @@ impl Pool {
             entries: fields.into_iter().map(create_entry).collect(),
             credits: Credits::new(capacity, can_fill_up.then_some(spare_count / 2)),
             layout,
-            min_due: 0,
+            min_due: AtomicU64::new(0),
+            debt_end: AtomicU64::new(0),
             min_refundable_due: 0,
             retention: period,
             is_key,
@@ -196,6 +200,9 @@ impl Pool {
             // Without migrations the base may be live. That only delays requests, and the expiry
             // must pass it for the entry to grow.
             let min_expiry = if CAN_MIGRATE { 0 } else { layout.unpack_expiry(base) + 1 };
+            if !CAN_MIGRATE && min_expiry > layout.round_to_expiry(layout.last_due + period) {
+                return observed.validate_read().map(|()| false);
+            }
             expiry = expiry.max(layout.round_to_expiry(due + period)).max(min_expiry);
         }
         observed.swap_state(layout.advance_word(word, expiry, permits)).map(|()| true)
@@ -303,21 +310,22 @@ impl Snapshot<'_> {
         if self.get_total(hint) < min_total || fit_time > now && !is_first() {
             fit_time = self.pool.find_fit_time(self.word, min_total, now);
         }
-        fit_time.max(self.pool.min_due)
+        fit_time.max(self.pool.min_due.load(Relaxed))
     }
 
-    /// The permits that have not expired at `now`. `None` if those of the base have not either.
+    /// The permits that have not expired at `now`. `None` if some that no batch records have not either.
     pub fn count_live(&self, now: u64) -> Option<u64> {
         let last_expired = self.find_first_live(now) - 1;
-        (last_expired >= self.get_base())
+        (last_expired >= self.get_base() && self.pool.min_due.load(Relaxed) <= now)
             .then(|| self.total.saturating_sub(self.get_total(last_expired)))
     }
 
     /// When the last permits expire.
     pub fn get_last_expiry(&self) -> u64 {
-        self.get_expiry_time(match self.newest_permits {
+        let index = match self.newest_permits {
             0 => self.find_first(|index| self.get_total(index) >= self.total),
             _ => self.head,
-        })
+        };
+        self.get_expiry_time(index).max(self.pool.min_due.load(Relaxed))
     }
 }

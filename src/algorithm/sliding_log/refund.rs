@@ -130,8 +130,7 @@ impl Pool {
         let (batch, bound) = (snapshot.get_batch(index), self.get_entry(index).total.load(Acquire));
         observed.validate_read()?;
         let is_in_pool = index > snapshot.get_base() && due >= self.min_refundable_due;
-        let is_forgotten = batch.expires_at.saturating_add(self.retention - period) <= now;
-        if !is_in_pool || is_forgotten || batch.expires_at < expires_at {
+        if !is_in_pool || batch.expires_at < expires_at {
             return Ok(RefundOutcome::Unchanged);
         }
         if batch.expires_at == self.layout.get_expiry_time(word)
