@@ -17,7 +17,7 @@ use crate::wait::waiter::poll_budget;
 /// Up to this many limiters are compared in pairs, which is faster than hashing them.
 const MAX_PAIRWISE_COUNT: usize = 16;
 
-/// What a joint request keeps for one of its limiters. They are in a slice of their own, which is
+/// What a joint request keeps for one of its limiters. The limiters are in a slice of their own, which is
 /// never written, so that the compiler can resolve the virtual calls on an array of them.
 pub struct Charge {
     permits: u64,

@@ -3,7 +3,9 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::sync::UnorderedU64;
 
 const ENTRY_COUNT: usize = 8;
 
@@ -14,8 +16,7 @@ pub struct ThreadCache<T>([Entry<T>; ENTRY_COUNT]);
 
 /// Consecutive, so that limiters that change at about the same time use different entries.
 pub fn create_cache_key() -> u64 {
-    // A plain counter that orders nothing.
-    static NEXT: AtomicU64 = AtomicU64::new(0);
+    static NEXT: UnorderedU64 = UnorderedU64::new(0);
     NEXT.fetch_add(1, Relaxed)
 }
 

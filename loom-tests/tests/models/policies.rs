@@ -167,7 +167,7 @@ fn no_decision_mixes_two_policies() {
 fn window_refund_in_place_races_decisions() {
     PREEMPTION_BOUND.set(Some(3));
     let ring = build_direct(SlidingWindow::new(Rate::per_second(3)));
-    // The refunded grant is not the newest. The first has no earlier entry in its block.
+    // The refunded grant is not the newest. The first has no earlier entry in its segment.
     for setup in [
         &[Acquire(1), Advance(100), UpTo(1)][..],
         &[UpTo(1), Advance(500), Acquire(1), Advance(600), UpTo(1)],

@@ -197,13 +197,15 @@ impl Pool {
                 observed.validate_read()?;
                 return Err(UpdateError::NeedsMigration);
             }
-            // Without migrations the base may be live. That only delays requests, and the expiry
-            // must pass it for the entry to grow.
-            let min_expiry = if CAN_MIGRATE { 0 } else { layout.unpack_expiry(base) + 1 };
-            if !CAN_MIGRATE && min_expiry > layout.round_to_expiry(layout.last_due + period) {
-                return observed.validate_read().map(|()| false);
+            expiry = expiry.max(layout.round_to_expiry(due + period));
+            if !CAN_MIGRATE {
+                // The base may be live. That only delays requests, and the expiry must pass it for
+                // the entry to grow.
+                expiry = expiry.max(layout.unpack_expiry(base) + 1);
+                if expiry > layout.round_to_expiry(layout.last_due + period) {
+                    return observed.validate_read().map(|()| false);
+                }
             }
-            expiry = expiry.max(layout.round_to_expiry(due + period)).max(min_expiry);
         }
         observed.swap_state(layout.advance_word(word, expiry, permits)).map(|()| true)
     }

@@ -7,8 +7,8 @@
 //! - An entry's total cannot be lowered, since a late write would raise it again. Only differences
 //!   of totals count, so the totals of all *earlier* entries are raised instead. A decision that
 //!   sees some of that counts more permits as used than there are, and never fewer.
-//! - The earlier entries of the same *block* are raised one by one, and each earlier block gets a
-//!   *credit*. A block is about the square root of the capacity, and so is the time.
+//! - The earlier entries of the same *segment* are raised one by one, and each earlier segment gets a
+//!   *credit*. A segment is about the square root of the capacity, and so is the time.
 //!
 //! The permits that were ever granted with one expiry must not exceed the count, or a sealed word
 //! would recur. So only a batch that no grant at this time can join is refunded by raising, and a
@@ -23,32 +23,32 @@ use crate::algorithm::{Edit, RefundOutcome};
 use crate::state::{ObservedState, UpdateError};
 use crate::sync::AtomicU64;
 
-/// A smaller pool is one block.
+/// A smaller pool is one segment.
 const MIN_DIVIDED_CAPACITY: u64 = 32;
 
 /// What refunds have added to a pool. Only the holder of the settlement lock writes it.
 pub(super) struct Credits {
-    /// Blocks from this one on have no credit, whatever an earlier cycle has left in `amounts`.
+    /// Segments from this one on have no credit, whatever an earlier cycle has left in `amounts`.
     end: AtomicU64,
     last_time: AtomicU64,
-    /// Circular, with room for twice the pool's blocks.
+    /// Circular, with room for twice the pool's segments.
     amounts: Box<[AtomicU64]>,
     emptied_count: AtomicU64,
     /// With more empty batches, a decision could find the pool full. 0 if there is no limit.
     max_empty_count: u32,
-    block_shift: u32,
+    segment_shift: u32,
 }
 
 impl Credits {
     pub fn new(capacity: u64, max_empty_count: Option<u64>) -> Self {
-        let block_shift = if capacity < MIN_DIVIDED_CAPACITY { 63 } else { capacity.ilog2() / 2 };
+        let segment_shift = if capacity < MIN_DIVIDED_CAPACITY { 63 } else { capacity.ilog2() / 2 };
         Self {
             end: AtomicU64::new(0),
             last_time: AtomicU64::new(0),
-            amounts: (0..(2 * capacity) >> block_shift).map(|_| AtomicU64::new(0)).collect(),
+            amounts: (0..(2 * capacity) >> segment_shift).map(|_| AtomicU64::new(0)).collect(),
             emptied_count: AtomicU64::new(0),
             max_empty_count: max_empty_count.map_or(0, |count| count as u32),
-            block_shift,
+            segment_shift,
         }
     }
 
@@ -57,16 +57,16 @@ impl Credits {
     }
 
     #[inline(always)]
-    fn get_amount(&self, block: u64) -> &AtomicU64 {
-        get_circular(&self.amounts, block)
+    fn get_amount(&self, segment: u64) -> &AtomicU64 {
+        get_circular(&self.amounts, segment)
     }
 
     /// What to add to the total of the entry at `index`.
     #[inline(always)]
     pub fn get_credit(&self, index: u64) -> u64 {
-        let block = index >> self.block_shift;
+        let segment = index >> self.segment_shift;
         // Both pair with the stores in `raise_totals`.
-        if block < self.end.load(Acquire) { self.get_amount(block).load(Acquire) } else { 0 }
+        if segment < self.end.load(Acquire) { self.get_amount(segment).load(Acquire) } else { 0 }
     }
 
     /// The time of the last refund whose raise the caller has loaded, or of a later one.
@@ -80,20 +80,20 @@ impl Credits {
 impl Snapshot<'_> {
     /// Removes `permits` from the entry at `index`, whose own total was loaded as `bound`.
     fn raise_totals(&self, index: u64, bound: u64, permits: u64, now: u64) {
-        let credits @ Credits { end, block_shift, .. } = &self.pool.credits;
+        let credits @ Credits { end, segment_shift, .. } = &self.pool.credits;
         credits.last_time.store(now.max(credits.get_last_time()), Relaxed);
         // A snapshot from before the word's batch was written starts one entry earlier.
-        let (first_index, block) = (self.get_base() - 1, index >> block_shift);
-        for earlier_index in (first_index.max(block << block_shift)..index).rev() {
+        let (first_index, segment) = (self.get_base() - 1, index >> segment_shift);
+        for earlier_index in (first_index.max(segment << segment_shift)..index).rev() {
             // An entry of the next cycle is past `bound`.
             let raise = |total| (total < bound).then_some(total + permits);
             let _ = self.pool.get_entry(earlier_index).total.fetch_update(Release, Relaxed, raise);
         }
-        for earlier_block in (first_index >> block_shift..block).rev() {
-            let credit = credits.get_credit(earlier_block << block_shift) + permits;
-            credits.get_amount(earlier_block).store(credit, Release);
+        for earlier_segment in (first_index >> segment_shift..segment).rev() {
+            let credit = credits.get_credit(earlier_segment << segment_shift) + permits;
+            credits.get_amount(earlier_segment).store(credit, Release);
         }
-        end.store(block.max(end.load(Relaxed)), Release);
+        end.store(segment.max(end.load(Relaxed)), Release);
     }
 
     /// Whether emptying another batch could leave too many. It counts them only now and then.
