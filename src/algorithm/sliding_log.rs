@@ -9,9 +9,10 @@
 //! |---|---|
 //! | `layout.rs` | the word's fields, and the tick |
 //! | `pool.rs` | how batches are appended without a lock, and searched |
-//! | `refund.rs` | how permits are removed in place |
+//! | `refund.rs`, `credits.rs` | how permits are removed in place |
 //! | `migration.rs` | the pool's successor after any other change |
 
+mod credits;
 mod layout;
 mod migration;
 mod pool;

@@ -17,8 +17,8 @@
 use alloc::{boxed::Box, vec};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::credits::{Credits, get_circular};
 use super::layout::{Layout, OPEN};
-use super::refund::Credits;
 use crate::rate::Rate;
 use crate::state::{ObservedState, UpdateError};
 use crate::sync::{AtomicU64, CAN_MIGRATE, UnorderedU64};
@@ -40,13 +40,6 @@ pub(super) struct Entry {
     /// The batch's sealed word.
     pub word: AtomicU64,
     pub total: AtomicU64,
-}
-
-/// `items` has a length that is a power of two.
-#[inline(always)]
-pub(super) fn get_circular<T>(items: &[T], index: u64) -> &T {
-    assert!(!items.is_empty());
-    &items[index as usize & (items.len() - 1)]
 }
 
 pub struct Pool {

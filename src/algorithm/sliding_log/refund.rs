@@ -14,68 +14,13 @@
 //! would recur. So only a batch that no grant at this time can join is refunded by raising, and a
 //! grant that has seen the refund counts from its time. Any other refund is a migration.
 
-use alloc::boxed::Box;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::credits::Credits;
 use super::layout::OPEN;
-use super::pool::{Pool, Snapshot, get_circular};
+use super::pool::{Pool, Snapshot};
 use crate::algorithm::{Edit, RefundOutcome};
 use crate::state::{ObservedState, UpdateError};
-use crate::sync::AtomicU64;
-
-/// A smaller pool is one segment.
-const MIN_DIVIDED_CAPACITY: u64 = 32;
-
-/// What refunds have added to a pool. Only the holder of the settlement lock writes it.
-pub(super) struct Credits {
-    /// Segments from this one on have no credit, whatever an earlier cycle has left in `amounts`.
-    end: AtomicU64,
-    last_time: AtomicU64,
-    /// Circular, with room for twice the pool's segments.
-    amounts: Box<[AtomicU64]>,
-    emptied_count: AtomicU64,
-    /// With more empty batches, a decision could find the pool full. 0 if there is no limit.
-    max_empty_count: u32,
-    segment_shift: u32,
-}
-
-impl Credits {
-    pub fn new(capacity: u64, max_empty_count: Option<u64>) -> Self {
-        let segment_shift = if capacity < MIN_DIVIDED_CAPACITY { 63 } else { capacity.ilog2() / 2 };
-        Self {
-            end: AtomicU64::new(0),
-            last_time: AtomicU64::new(0),
-            amounts: (0..(2 * capacity) >> segment_shift).map(|_| AtomicU64::new(0)).collect(),
-            emptied_count: AtomicU64::new(0),
-            max_empty_count: max_empty_count.map_or(0, |count| count as u32),
-            segment_shift,
-        }
-    }
-
-    pub fn get_heap_bytes(&self) -> usize {
-        size_of_val(&*self.amounts)
-    }
-
-    #[inline(always)]
-    fn get_amount(&self, segment: u64) -> &AtomicU64 {
-        get_circular(&self.amounts, segment)
-    }
-
-    /// What to add to the total of the entry at `index`.
-    #[inline(always)]
-    pub fn get_credit(&self, index: u64) -> u64 {
-        let segment = index >> self.segment_shift;
-        // Both pair with the stores in `raise_totals`.
-        if segment < self.end.load(Acquire) { self.get_amount(segment).load(Acquire) } else { 0 }
-    }
-
-    /// The time of the last refund whose raise the caller has loaded, or of a later one.
-    #[inline(always)]
-    pub fn get_last_time(&self) -> u64 {
-        // Relaxed: each raise releases it.
-        self.last_time.load(Relaxed)
-    }
-}
 
 impl Snapshot<'_> {
     /// Removes `permits` from the entry at `index`, whose own total was loaded as `bound`.
