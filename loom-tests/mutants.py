@@ -44,6 +44,8 @@ MUTANTS = [
            "entry.total.fetch_max(", "entry.total.store("),
     Mutant("an entry that is based on a raised total", "window_refund_in_place", "algorithm/sliding_log/pool.rs",
            "if self.head.load(Relaxed) != head", "if false"),
+    Mutant("a lower Unix offset that comes without its floor", "never_see_unix_time", "clock/wall.rs",
+           "compare_exchange(previous, measured, Release, Relaxed)", "compare_exchange(previous, measured, Relaxed, Relaxed)"),
     Mutant("a late expansion that is not harmless", "compact_warm_up", "algorithm/warm_up.rs",
            ".time.fetch_max(period.start, AcqRel)", ".time.store(period.start, core::sync::atomic::Ordering::Release)"),
     Mutant("a refund that ignores earlier refunds", "recurring_word", "algorithm/ledger.rs",

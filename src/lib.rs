@@ -16,6 +16,7 @@
 //! |---|---|
 //! | [`TokenBucket`] | an average rate, with bursts |
 //! | [`SlidingWindow`] | never more than a count in any period |
+//! | [`FixedWindow`] | a count in each minute, day or month: a quota |
 //! | [`LeakyBucket`] | evenly spaced requests |
 //! | [`SmoothBursty`], [`SmoothWarmingUp`] | what Guava's `RateLimiter` does |
 //! | [`AnyPolicy`] | what one of these does, chosen at run time |
@@ -27,6 +28,7 @@
 //! | `tokio` | the timer for `acquire().await`, `TokioClock`, and async `adapter::ThrottledIo` |
 //! | `keyed` | `KeyedLimiter`: a limit per key, in bounded memory |
 //! | `serde` | reading and writing rates and policies |
+//! | `calendar` | a `FixedWindow` of days, weeks or months in a time zone |
 //! | `futures` | `adapter::ThrottledStream` and `adapter::ThrottledSink` |
 //! | `tower` | `adapter::ThrottleLayer`, for clients |
 //! | `http` | `http::RuleSet`, and `http::RateLimitLayer` for tower servers |
@@ -82,8 +84,8 @@ pub use keyed::{KeyHandle, KeyHasher, KeyedLimiter, OwnedKeyHandle};
 pub use limiter::{Lease, Limiter};
 pub use outcome::{Denied, Grant, Status};
 pub use policy::{
-    AnyPolicy, ConstPolicy, LeakyBucket, Policy, SlidingWindow, SmoothBursty, SmoothWarmingUp,
-    TokenBucket,
+    AnyPolicy, ConstPolicy, FixedWindow, LeakyBucket, Policy, SlidingWindow, SmoothBursty,
+    SmoothWarmingUp, TokenBucket,
 };
 pub use rate::Rate;
 #[cfg(feature = "std")]
@@ -97,7 +99,7 @@ pub use {
 };
 
 /// Compiles the examples in the manual.
-#[cfg(all(doctest, feature = "axum", feature = "futures"))]
+#[cfg(all(doctest, feature = "axum", feature = "calendar", feature = "futures"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/policies.md")]
 #[doc = include_str!("../docs/waiting.md")]

@@ -200,3 +200,26 @@ pub fn time_window(report: &mut Report) {
         vec![("", Box::new(own)), ("mutex", Box::new(theirs))],
     );
 }
+
+pub fn time_fixed_window(report: &mut Report) {
+    report.start_section("Fixed window", "ns");
+    for (outcome, count, bucket_policy) in
+        [("granted", 1 << 40, SLOW_BUCKET), ("refused", 1, TokenBucket::new(EXHAUSTED_RATE))]
+    {
+        let (daily, expected) = (FixedWindow::new(Rate::per_day(count)), count > 1);
+        let (bucket, governor) = (&Limiter::new(bucket_policy), &create_governor(bucket_policy));
+        for (zone, policy) in
+            [("UTC", daily), ("a time zone", daily.with_time_zone("Europe/Paris"))]
+        {
+            let ours = &Limiter::new(policy);
+            let contenders = vec![
+                time_shared("", 1, expected, || keep_result(ours.try_acquire())),
+                time_shared("a bucket at a slow rate", 1, expected, || {
+                    keep_result(bucket.try_acquire())
+                }),
+                time_shared("governor", 1, expected, || keep_result(governor.check())),
+            ];
+            report.add_row(format!("A day in {zone}, {outcome}, 1 thr."), contenders);
+        }
+    }
+}

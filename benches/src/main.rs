@@ -17,6 +17,7 @@ type Section = (&'static str, fn(&mut Report));
 const SECTIONS: &[Section] = &[
     ("bucket", direct::time_bucket),
     ("window", direct::time_window),
+    ("fixed", direct::time_fixed_window),
     ("interfaces", interfaces::time_interfaces),
     ("settlement", interfaces::time_settlement),
     ("waiting", waiting::time_waiting),

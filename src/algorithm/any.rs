@@ -1,13 +1,15 @@
 //! An algorithm that is chosen at run time, and how one's state becomes another's.
 
+use super::fixed_window::{WindowCounter, WindowLedger};
 use super::gcra::Gcra;
 use super::ledger::BucketLedger;
 use super::sliding_log::{Pool, SlidingLog};
 use super::warm_up::{WarmUp, WarmUpState};
 use super::{
-    Algorithm, Balance, Change, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime, Refund,
-    RefundOutcome, Request, Times,
+    Algorithm, Balance, Change, Charge, Debt, Decision, Edit, InlineAlgorithm, Ledger, Origin,
+    QuotaStatus, ReadyTime, Refund, RefundOutcome, Request, Times,
 };
+use crate::clock::WallClock;
 use crate::rate::Rate;
 use crate::state::{ObservedState, UpdateError};
 
@@ -18,11 +20,12 @@ pub enum AnyAlgorithm {
     Gcra(Gcra),
     SlidingLog(SlidingLog),
     WarmUp(WarmUp),
+    FixedWindow(WindowCounter),
 }
 
 /// What lies beside the word. Its variant is always its algorithm's.
 enum Variant {
-    Gcra,
+    Inline,
     SlidingLog(Pool),
     WarmUp(WarmUpState),
 }
@@ -33,16 +36,48 @@ pub struct AnyState {
     is_key: bool,
 }
 
+/// Each algorithm's ledger, which it finds through `AsMut`.
+pub struct AnyLedger(BucketLedger, WindowLedger, ());
+
+impl Ledger for AnyLedger {
+    const EMPTY: Self = Self(Ledger::EMPTY, Ledger::EMPTY, ());
+
+    fn get_expiry(&self) -> u64 {
+        self.0.get_expiry()
+    }
+
+    fn get_heap_bytes(&self) -> usize {
+        self.0.get_heap_bytes() + self.1.get_heap_bytes()
+    }
+
+    fn as_bucket_ledger(&mut self) -> Option<&mut BucketLedger> {
+        Some(&mut self.0)
+    }
+}
+
+macro_rules! implement_as_mut {
+    ($($index:tt: $ledger:ty),+) => {$(
+        impl AsMut<$ledger> for AnyLedger {
+            #[inline(always)]
+            fn as_mut(&mut self) -> &mut $ledger {
+                &mut self.$index
+            }
+        }
+    )+};
+}
+implement_as_mut!(0: BucketLedger, 1: WindowLedger, 2: ());
+
 /// Evaluates `$body` with the algorithm and the state of the variant in force.
 macro_rules! dispatch {
     ($any:expr, $any_state:expr, |$algorithm:ident, $state:ident| $body:expr) => {
-        dispatch!($any, $any_state, |$algorithm, $state| $body, others: $body)
-    };
-    ($any:expr, $any_state:expr, |$algorithm:ident, $state:ident| $bucket:expr, others: $body:expr) => {
         match ($any, &$any_state.variant) {
             (AnyAlgorithm::Gcra($algorithm), _) => {
                 let $state = &();
-                $bucket
+                $body
+            }
+            (AnyAlgorithm::FixedWindow($algorithm), _) => {
+                let $state = &();
+                $body
             }
             (AnyAlgorithm::SlidingLog($algorithm), Variant::SlidingLog($state)) => $body,
             (AnyAlgorithm::WarmUp($algorithm), Variant::WarmUp($state)) => $body,
@@ -57,6 +92,7 @@ impl AnyAlgorithm {
             Self::Gcra(gcra) => gcra.rate,
             Self::SlidingLog(log) => log.rate,
             Self::WarmUp(warm_up) => warm_up.rate,
+            Self::FixedWindow(counter) => counter.rate,
         }
     }
 }
@@ -67,7 +103,7 @@ fn wrap_state<S>((word, state): (u64, S), wrap: fn(S) -> Variant, is_key: bool) 
 
 impl Algorithm for AnyAlgorithm {
     type State = AnyState;
-    type Ledger = BucketLedger;
+    type Ledger = AnyLedger;
 
     fn allows_early_timestamp(&self) -> bool {
         !matches!(self, Self::WarmUp(_))
@@ -77,7 +113,10 @@ impl Algorithm for AnyAlgorithm {
         let is_key = origin.is_key();
         match self {
             Self::Gcra(gcra) => {
-                wrap_state(gcra.create_state(now, origin), |()| Variant::Gcra, is_key)
+                wrap_state(gcra.create_state(now, origin), |()| Variant::Inline, is_key)
+            }
+            Self::FixedWindow(counter) => {
+                wrap_state(counter.create_state(now, origin), |()| Variant::Inline, is_key)
             }
             Self::SlidingLog(log) => {
                 wrap_state(log.create_state(now, origin), Variant::SlidingLog, is_key)
@@ -95,10 +134,15 @@ impl Algorithm for AnyAlgorithm {
         observed: &mut ObservedState<'_>,
         times: Times,
         request: Request,
-        ledger: Option<&mut BucketLedger>,
+        ledger: Option<&mut AnyLedger>,
     ) -> Result<Decision, UpdateError> {
-        dispatch!(self, state, |algorithm, state| algorithm.try_reserve(state, observed, times, request, ledger),
-            others: algorithm.try_reserve(state, observed, times, request, None))
+        dispatch!(self, state, |algorithm, state| algorithm.try_reserve(
+            state,
+            observed,
+            times,
+            request,
+            ledger.map(AsMut::as_mut)
+        ))
     }
 
     fn add_charge(
@@ -106,10 +150,16 @@ impl Algorithm for AnyAlgorithm {
         state: &AnyState,
         observed: &mut ObservedState<'_>,
         times: Times,
-        permits: u64,
+        charge: Charge,
+        ledger: &mut AnyLedger,
     ) -> Result<u64, UpdateError> {
-        dispatch!(self, state, |algorithm, state| algorithm
-            .add_charge(state, observed, times, permits))
+        dispatch!(self, state, |algorithm, state| algorithm.add_charge(
+            state,
+            observed,
+            times,
+            charge,
+            ledger.as_mut()
+        ))
     }
 
     fn refund_charge(
@@ -118,11 +168,17 @@ impl Algorithm for AnyAlgorithm {
         observed: &mut ObservedState<'_>,
         now: u64,
         refund: Refund,
-        ledger: &mut BucketLedger,
+        ledger: &mut AnyLedger,
         next_sequence: &dyn Fn() -> u64,
     ) -> Result<RefundOutcome, UpdateError> {
-        dispatch!(self, state, |algorithm, state| algorithm.refund_charge(state, observed, now, refund, ledger, next_sequence),
-            others: algorithm.refund_charge(state, observed, now, refund, &mut (), next_sequence))
+        dispatch!(self, state, |algorithm, state| algorithm.refund_charge(
+            state,
+            observed,
+            now,
+            refund,
+            ledger.as_mut(),
+            next_sequence
+        ))
     }
 
     fn get_ready_time(
@@ -176,7 +232,12 @@ impl Algorithm for AnyAlgorithm {
         match (self, &state.variant, next) {
             (Self::Gcra(gcra), _, Self::Gcra(next)) => wrap_state(
                 gcra.migrate_state(&(), word, now, next, edit),
-                |()| Variant::Gcra,
+                |()| Variant::Inline,
+                is_key,
+            ),
+            (Self::FixedWindow(counter), _, Self::FixedWindow(next)) => wrap_state(
+                counter.migrate_state(&(), word, now, next, edit),
+                |()| Variant::Inline,
                 is_key,
             ),
             (Self::SlidingLog(log), Variant::SlidingLog(pool), Self::SlidingLog(next)) => {
@@ -199,15 +260,17 @@ impl Algorithm for AnyAlgorithm {
     }
 
     fn keeps_grants(&self, next: &Self) -> bool {
-        match (self, next) {
-            (Self::Gcra(gcra), Self::Gcra(next)) => gcra.keeps_grants(next),
-            _ => core::mem::discriminant(self) == core::mem::discriminant(next),
+        match self.as_inline().zip(next.as_inline()) {
+            Some((inline, next)) => inline.keeps_grants(next),
+            None => core::mem::discriminant(self) == core::mem::discriminant(next),
         }
     }
 
-    fn record_change(&self, ledger: &mut BucketLedger, change: Change) {
-        if let Self::Gcra(gcra) = self {
-            gcra.record_change(ledger, change);
+    fn record_change(&self, ledger: &mut AnyLedger, change: Change) {
+        match self {
+            Self::Gcra(gcra) => gcra.record_change(ledger.as_mut(), change),
+            Self::FixedWindow(counter) => counter.record_change(ledger.as_mut(), change),
+            Self::SlidingLog(_) | Self::WarmUp(_) => {}
         }
     }
 
@@ -229,25 +292,35 @@ impl Algorithm for AnyAlgorithm {
     }
 
     #[inline(always)]
+    fn bind_clock(self, get_wall_clock: impl FnOnce() -> WallClock) -> Self {
+        match self {
+            Self::FixedWindow(counter) => Self::FixedWindow(counter.bind_clock(get_wall_clock)),
+            _ => self,
+        }
+    }
+
+    #[inline(always)]
+    fn as_inline(&self) -> Option<InlineAlgorithm<'_>> {
+        match self {
+            Self::Gcra(gcra) => gcra.as_inline(),
+            Self::FixedWindow(counter) => counter.as_inline(),
+            Self::SlidingLog(_) | Self::WarmUp(_) => None,
+        }
+    }
+
+    #[inline(always)]
     fn as_gcra(&self) -> Option<&Gcra> {
         if let Self::Gcra(gcra) = self { Some(gcra) } else { None }
     }
 }
 
-impl From<Gcra> for AnyAlgorithm {
-    fn from(gcra: Gcra) -> Self {
-        Self::Gcra(gcra)
-    }
+macro_rules! implement_conversions {
+    ($($variant:ident: $algorithm:ty),+) => {$(
+        impl From<$algorithm> for AnyAlgorithm {
+            fn from(algorithm: $algorithm) -> Self {
+                Self::$variant(algorithm)
+            }
+        }
+    )+};
 }
-
-impl From<SlidingLog> for AnyAlgorithm {
-    fn from(log: SlidingLog) -> Self {
-        Self::SlidingLog(log)
-    }
-}
-
-impl From<WarmUp> for AnyAlgorithm {
-    fn from(warm_up: WarmUp) -> Self {
-        Self::WarmUp(warm_up)
-    }
-}
+implement_conversions!(Gcra: Gcra, SlidingLog: SlidingLog, WarmUp: WarmUp, FixedWindow: WindowCounter);

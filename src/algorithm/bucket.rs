@@ -4,8 +4,8 @@ use super::gcra::{BucketKind, Gcra};
 use super::ledger::BucketLedger;
 use super::scale::LAST_POSITION;
 use super::{
-    Algorithm, Balance, Change, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime, Refund,
-    RefundOutcome, Request, Reservation, Times,
+    Algorithm, Balance, Change, Charge, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime,
+    Refund, RefundOutcome, Request, Reservation, Times,
 };
 use crate::outcome::{Denied, NEVER};
 use crate::state::{ObservedState, UpdateError};
@@ -111,7 +111,8 @@ impl Algorithm for Gcra {
         _: &(),
         observed: &mut ObservedState<'_>,
         Times { now, .. }: Times,
-        permits: u64,
+        Charge { permits, .. }: Charge,
+        _: &mut BucketLedger,
     ) -> Result<u64, UpdateError> {
         let start = observed.get_value().max(self.get_position(now));
         observed.swap_state(start.saturating_add(self.get_cost(permits)).min(LAST_POSITION))?;

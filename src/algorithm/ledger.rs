@@ -97,6 +97,10 @@ impl Ledger for BucketLedger {
         self.refunds.capacity() * size_of::<RefundRecord>()
             + self.changes.capacity() * size_of::<PolicyChange>()
     }
+
+    fn as_bucket_ledger(&mut self) -> Option<&mut Self> {
+        Some(self)
+    }
 }
 
 impl BucketLedger {

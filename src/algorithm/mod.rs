@@ -10,16 +10,22 @@
 pub mod any;
 pub mod block;
 mod bucket;
+pub mod fixed_window;
 pub mod gcra;
+mod inline;
 pub mod ledger;
 pub mod retry;
 mod scale;
+pub mod schedule;
 pub mod sliding_log;
 pub mod warm_up;
 
 use core::ops::RangeInclusive;
 use core::time::Duration;
 
+pub use inline::InlineAlgorithm;
+
+use crate::clock::WallClock;
 use crate::outcome::{Denied, NEVER, Status, UNTIMED};
 use crate::rate::YEAR;
 use crate::state::{ObservedState, UpdateError};
@@ -120,6 +126,14 @@ pub struct Refund {
     pub returned_permits: u64,
 }
 
+/// Permits that have been used already.
+#[derive(Clone, Copy)]
+pub struct Charge {
+    pub permits: u64,
+    /// The grant that they are an overrun of.
+    pub reservation: Option<Reservation>,
+}
+
 /// What a refund did.
 pub enum RefundOutcome {
     Unchanged,
@@ -135,6 +149,7 @@ pub struct Change {
     pub changed_at: u64,
     /// A grant with one of these sequence numbers raced the change.
     pub sequences: RangeInclusive<u64>,
+    pub keeps_grants: bool,
 }
 
 /// What a migration changes, besides the parameters.
@@ -280,6 +295,11 @@ pub trait Ledger: Send + 'static {
     fn get_heap_bytes(&self) -> usize {
         0
     }
+
+    /// The part that a bucket uses.
+    fn as_bucket_ledger(&mut self) -> Option<&mut ledger::BucketLedger> {
+        None
+    }
 }
 
 impl Ledger for () {
@@ -309,13 +329,14 @@ pub trait Algorithm: Copy + Send + Sync + 'static {
         ledger: Option<&mut Self::Ledger>,
     ) -> Result<Decision, UpdateError>;
 
-    /// Charges some of `permits` whether or not they are available, and returns how many.
+    /// Charges some of the permits whether or not they are available, and returns how many.
     fn add_charge(
         &self,
         state: &Self::State,
         observed: &mut ObservedState<'_>,
         times: Times,
-        permits: u64,
+        charge: Charge,
+        ledger: &mut Self::Ledger,
     ) -> Result<u64, UpdateError>;
 
     /// `next_sequence` advances the store's settlement sequence, and returns its previous value.
@@ -384,7 +405,18 @@ pub trait Algorithm: Copy + Send + Sync + 'static {
         0
     }
 
+    /// The algorithm for a limiter with this wall clock.
+    #[inline(always)]
+    fn bind_clock(self, _get_wall_clock: impl FnOnce() -> WallClock) -> Self {
+        self
+    }
+
     /// The algorithm, if its whole state is one word.
+    #[inline(always)]
+    fn as_inline(&self) -> Option<InlineAlgorithm<'_>> {
+        self.as_gcra().map(InlineAlgorithm::Bucket)
+    }
+
     #[inline(always)]
     fn as_gcra(&self) -> Option<&gcra::Gcra> {
         None

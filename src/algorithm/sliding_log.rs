@@ -25,7 +25,7 @@ use pool::Batch;
 pub use pool::Pool;
 
 use super::{
-    Algorithm, Balance, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime, Refund,
+    Algorithm, Balance, Charge, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime, Refund,
     RefundOutcome, Request, Reservation, Times,
 };
 use crate::outcome::{Denied, NEVER};
@@ -81,7 +81,8 @@ impl Algorithm for SlidingLog {
         pool: &Pool,
         observed: &mut ObservedState<'_>,
         times: Times,
-        permits: u64,
+        Charge { permits, .. }: Charge,
+        _: &mut (),
     ) -> Result<u64, UpdateError> {
         let (word, count) = (observed.get_value(), self.rate.count);
         let charged_permits = match self.get_status(pool, word, times.now).remaining {

@@ -13,8 +13,8 @@ use core::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::scale::FixedPoint;
 use super::{
-    Algorithm, Balance, Debt, Decision, Edit, HORIZON, Origin, QuotaStatus, ReadyTime, Refund,
-    RefundOutcome, Request, Reservation, Times, rescale_amount,
+    Algorithm, Balance, Charge, Debt, Decision, Edit, HORIZON, Origin, QuotaStatus, ReadyTime,
+    Refund, RefundOutcome, Request, Reservation, Times, rescale_amount,
 };
 use crate::outcome::NEVER;
 use crate::rate::Rate;
@@ -362,7 +362,8 @@ impl Algorithm for WarmUp {
         state: &WarmUpState,
         observed: &mut ObservedState<'_>,
         times: Times,
-        permits: u64,
+        Charge { permits, .. }: Charge,
+        _: &mut (),
     ) -> Result<u64, UpdateError> {
         let request = Request::new(permits.min(self.max_permits), NEVER);
         let decision = self.try_reserve(state, observed, times, request, None)?;

@@ -34,14 +34,24 @@ struct Shared {
     /// Relaxed, so that this clock hides no missing synchronisation in the code under test.
     /// TimerQueue read it under their lock, which `advance` takes afterwards.
     now: AtomicU64,
+    /// The Unix time at 0.
+    started_at: Duration,
     #[cfg(feature = "std")]
     timers: sleep::TimerQueue,
 }
 
 impl ManualClock {
-    /// A clock that reads 0. [`ManualClock`] has an example.
+    /// A clock that reads 0, at the Unix epoch. [`ManualClock`] has an example.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// A clock that reads 0 at `system_time`, for a [`FixedWindow`](crate::FixedWindow) or a snapshot.
+    /// Both times advance together. A time before 1970 counts as the epoch.
+    #[cfg(feature = "std")]
+    pub fn with_system_time(system_time: std::time::SystemTime) -> Self {
+        let started_at = system_time.duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
+        Self(Arc::new(Shared { started_at, ..Shared::default() }))
     }
 
     /// Moves the time forward, and wakes whoever is then due. [`ManualClock`] has an example.
@@ -57,6 +67,11 @@ impl Clock for ManualClock {
     #[inline]
     fn now_nanos(&self) -> u64 {
         self.0.now.load(Relaxed)
+    }
+
+    #[inline]
+    fn get_unix_time(&self) -> Option<Duration> {
+        Some(self.0.started_at.saturating_add(Duration::from_nanos(self.now_nanos())))
     }
 
     #[cfg(feature = "std")]

@@ -8,6 +8,7 @@ mod system;
 mod timeline;
 #[cfg(feature = "tokio")]
 mod tokio;
+mod wall;
 
 use alloc::sync::Arc;
 use core::time::Duration;
@@ -18,6 +19,7 @@ pub use manual::ManualClock;
 #[cfg(feature = "std")]
 pub use system::StdClock;
 pub(crate) use timeline::Timeline;
+pub(crate) use wall::{UnixMapping, WallClock};
 
 /// The clock that limiters use unless given another: the processor's counter, kept within
 /// 50 µs of the operating system's monotonic clock.
@@ -68,6 +70,16 @@ pub trait Clock {
         Duration::ZERO
     }
 
+    /// The time since the Unix epoch, for a clock that keeps its own. Fixed windows and snapshots
+    /// read it once, and count on from there by [`now_nanos`](Self::now_nanos).
+    ///
+    /// The default is `None`, for the operating system's time. Where there is none, as without
+    /// `std`, the clock's own zero counts as the epoch.
+    #[inline]
+    fn get_unix_time(&self) -> Option<Duration> {
+        None
+    }
+
     /// Blocks the thread until [`now_nanos`](Self::now_nanos) reaches `deadline`.
     /// The default sleeps in real time.
     #[cfg(feature = "std")]
@@ -89,6 +101,25 @@ pub trait Clock {
 #[cfg(feature = "std")]
 pub(crate) fn park_in_real_time(clock: &impl Clock, deadline: u64) {
     std::thread::park_timeout(Duration::from_nanos(deadline.saturating_sub(clock.now_nanos())));
+}
+
+/// `None` where there is no system time.
+fn get_system_offset() -> Option<&'static wall::SystemOffset> {
+    #[cfg(all(feature = "std", not(all(target_arch = "wasm32", target_os = "unknown"))))]
+    {
+        use std::time::SystemTime;
+
+        static SHARED: std::sync::LazyLock<wall::SystemOffset> = std::sync::LazyLock::new(|| {
+            wall::SystemOffset::new(|| {
+                let read_system =
+                    || SystemTime::UNIX_EPOCH.elapsed().map_or(0, crate::outcome::to_nanos);
+                wall::measure_offset(|| StdClock.now_nanos(), read_system)
+            })
+        });
+        return Some(&SHARED);
+    }
+    #[allow(unreachable_code)]
+    None
 }
 
 /// The default of [`Timer::slack`], which blocking calls use too.
@@ -151,6 +182,11 @@ macro_rules! forward_to_pointee {
             #[inline]
             fn get_resolution(&self) -> Duration {
                 C::get_resolution(self)
+            }
+
+            #[inline]
+            fn get_unix_time(&self) -> Option<Duration> {
+                C::get_unix_time(self)
             }
 
             #[cfg(feature = "std")]

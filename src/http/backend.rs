@@ -15,7 +15,7 @@ use crate::policy::AnyPolicy;
 use crate::redis::{
     Server,
     backend::{RedisBackend, RemoteKey, RemotePolicy},
-    keys::KeyNaming,
+    keys::{KIND_LETTERS, KeyNaming, get_kind_index},
     operations::replace_default_policy,
 };
 
@@ -49,9 +49,9 @@ pub(super) type MemberHandle<'a> = KeyHandle<'a, u128, u128, AnyPolicy, RuleCloc
 #[derive(Default)]
 struct MemberLimiters {
     local: OnceLock<Box<Keyed>>,
-    /// For buckets, and for windows.
+    /// For each kind of state.
     #[cfg(feature = "redis")]
-    remote: [OnceLock<Arc<RedisBackend>>; 2],
+    remote: [OnceLock<Arc<RedisBackend>>; KIND_LETTERS.len()],
 }
 
 pub(super) struct RuleState {
@@ -222,8 +222,8 @@ impl RuleState {
     #[cfg(feature = "redis")]
     fn open_backend(&self, index: usize, policy: &Arc<RemotePolicy>) -> Option<&Arc<RedisBackend>> {
         let (server, naming) = self.redis.as_ref()?;
-        let is_window = policy.members[0].policy.is_window();
-        Some(self.members[index].remote[usize::from(is_window)].get_or_init(|| {
+        let kind_index = get_kind_index(&policy.members[0].policy);
+        Some(self.members[index].remote[kind_index].get_or_init(|| {
             let later_naming = KeyNaming {
                 suffix: format!("{}r{index}", naming.suffix),
                 legacy_name: None,
@@ -270,6 +270,7 @@ impl RuleState {
         let policies = [
             RemotePolicy::new(crate::TokenBucket::new(rate)),
             RemotePolicy::new(crate::SlidingWindow::new(rate)),
+            RemotePolicy::new(crate::FixedWindow::new(rate)),
         ];
         let backends = (0..MAX_RATE_COUNT).flat_map(|index| {
             policies.iter().flatten().filter_map(move |policy| self.open_backend(index, policy))

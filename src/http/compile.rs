@@ -22,11 +22,10 @@ use super::validation::{
 };
 use crate::AnyPolicy;
 use crate::KeyHasher;
-use crate::algorithm::gcra::BucketKind;
+use crate::algorithm::{Algorithm, gcra::BucketKind};
 use crate::error::ConfigError;
 use crate::limiter::limit::{Limit, charge_permits};
 use crate::rate::text::get_excerpt;
-use crate::store::PolicyLayout;
 use crate::sync::lock_mutex;
 
 /// The number that exempt patterns match with. Rules' patterns match with their index.
@@ -79,7 +78,7 @@ impl CompiledRule {
         let create_member = |member: &AnyPolicy| {
             Ok(PlanMember {
                 policy: *member,
-                template: Arc::new(HeaderTemplate::new(headers, self.name, member.get_rate())),
+                template: Arc::new(HeaderTemplate::new(headers, self.name, member)),
                 #[cfg(feature = "redis")]
                 remote: self
                     .state
@@ -419,6 +418,7 @@ fn start_bursty_members_empty(rule: &CompiledRule) {
     for (index, member) in rule.plan.iter().enumerate() {
         if member
             .policy
+            .0
             .as_gcra()
             .is_some_and(|gcra| matches!(gcra.kind, BucketKind::Bursty { .. }))
         {

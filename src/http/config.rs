@@ -1,24 +1,25 @@
 //! The configuration file.
 
+mod rates;
+mod setting;
+
 use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::de::{Error, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 
+use self::rates::{RateSettings, create_policy};
+use self::setting::{NUMBER, RuleError, Setting};
 use super::builder::{Builder, Settings};
 use super::compile::describe_rule;
 use super::fields::Headers;
 use super::rule::{Key, PolicyList, Rule};
 use crate::error::ConfigError;
-use crate::policy::{AnyPolicy, LeakyBucket, SlidingWindow, SmoothBursty, TokenBucket};
-use crate::rate::Rate;
 use crate::rate::text::{get_excerpt, normalize_choice, parse_duration};
 
-const RULE_FIELDS: &str = "path, rate, name, key, policy, methods, burst, cost, max_wait, max_keys, dry_run, \
+const RULE_FIELDS: &str = "path, rate, name, key, policy, time_zone, methods, burst, cost, max_wait, max_keys, dry_run, \
     overrides, match_headers, charge_statuses and settle_cost";
-
-type RuleError = Box<dyn std::error::Error>;
 
 /// A rule set's settings, in any format that serde reads. The [module's page](super) lists them.
 ///
@@ -45,68 +46,6 @@ pub struct Config {
     rule: Vec<RuleConfig>,
 }
 
-/// Any value. Its type is checked later, so that the error can name the rule and the field.
-#[derive(Clone, Default, Deserialize)]
-#[serde(untagged)]
-enum Setting {
-    #[default]
-    Missing,
-    Flag(bool),
-    Number(u64),
-    Text(String),
-    List(Vec<Setting>),
-    Table(BTreeMap<String, Setting>),
-    Other(IgnoredAny),
-}
-
-impl Setting {
-    /// A single value counts as a list of one.
-    fn to_texts(&self, field: &str) -> Result<Option<Vec<String>>, String> {
-        match self {
-            Self::List(items) => items.iter().map(|item| item.to_text(field)).collect(),
-            item => Ok(item.to_text(field)?.map(|text| vec![text])),
-        }
-    }
-
-    fn to_text(&self, field: &str) -> Result<Option<String>, String> {
-        match self {
-            Self::Missing => Ok(None),
-            Self::Text(text) => Ok(Some(text.clone())),
-            Self::Number(number) => Ok(Some(number.to_string())),
-            Self::Flag(flag) => Ok(Some(flag.to_string())),
-            Self::Table(_) => Err(format!(
-                "{field} must be text, not a table; a key with dots in it needs quotes"
-            )),
-            Self::List(_) => Err(format!("{field} must be one value, not a list")),
-            Self::Other(_) => {
-                Err(format!("{field} must be text, or a whole number that is not negative"))
-            }
-        }
-    }
-
-    fn parse_value<T: std::str::FromStr>(
-        &self,
-        field: &str,
-        expected: &str,
-    ) -> Result<Option<T>, String> {
-        let parse = |text: String| {
-            text.trim()
-                .to_lowercase()
-                .parse()
-                .map_err(|_| format!("{field} is {:?}, and must be {expected}", get_excerpt(&text)))
-        };
-        self.to_text(field)?.map(parse).transpose()
-    }
-
-    fn iter_entries(&self, field: &str) -> Result<impl Iterator<Item = (&String, &Self)>, String> {
-        match self {
-            Self::Missing => Ok(None.into_iter().flatten()),
-            Self::Table(entries) => Ok(Some(entries).into_iter().flatten()),
-            _ => Err(format!("{field} must be a table, as in {{ name = \"value\" }}")),
-        }
-    }
-}
-
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 struct RuleConfig {
@@ -115,6 +54,7 @@ struct RuleConfig {
     name: Setting,
     key: Setting,
     policy: Setting,
+    time_zone: Setting,
     methods: Setting,
     burst: Setting,
     cost: Setting,
@@ -147,7 +87,6 @@ fn deserialize_rules<'de, D: Deserializer<'de>>(
     }
 }
 
-/// A choice without its letter case and separators.
 fn read_duration(field: &str, text: &str) -> Result<u64, String> {
     parse_duration(text).map_err(|cause| {
         format!("{field} {:?}: {cause}; a time looks like \"500ms\"", get_excerpt(text))
@@ -243,40 +182,10 @@ impl RuleConfig {
         )
     }
 
-    fn create_policy(&self, rates: &[String], burst: Option<u64>) -> Result<PolicyList, RuleError> {
-        let kind = self.policy.to_text("policy")?.unwrap_or_else(|| "token-bucket".into());
-        if burst.is_some() && rates.len() > 1 {
-            Err(
-                "burst does not say which of the rates it is for; give each rate a rule of its own",
-            )?;
-        }
-        let create_member = |text: &String| -> Result<AnyPolicy, RuleError> {
-            let rate = text.parse::<Rate>()?;
-            Ok(match (normalize_choice(&kind).as_str(), burst) {
-                ("tokenbucket", burst) => {
-                    TokenBucket::new(rate).try_with_burst(burst.unwrap_or(rate.count))?.into()
-                }
-                ("slidingwindow", None) => SlidingWindow::try_new(rate)?.into(),
-                ("leakybucket", None) => LeakyBucket::new(rate).into(),
-                ("smoothbursty", None) => SmoothBursty::new(rate).into(),
-                ("slidingwindow" | "leakybucket" | "smoothbursty", Some(_)) => {
-                    Err(format!("a {kind} has no burst; only a token-bucket has"))?
-                }
-                _ => Err(format!(
-                    "the policy {:?} is none of token-bucket, sliding-window, leaky-bucket and smooth-bursty",
-                    get_excerpt(&kind)
-                ))?,
-            })
-        };
-        rates.iter().map(create_member).collect()
-    }
-
     fn to_rule(&self) -> Result<Rule, RuleError> {
-        const NUMBER: &str = "a whole number";
-        let policy = self.create_policy(
-            &self.rate.to_texts("rate")?.unwrap_or_default(),
-            self.burst.parse_value("burst", NUMBER)?,
-        )?;
+        let common = RateSettings::read_settings(&self.policy, &self.time_zone, &self.burst)?;
+        let rates = common.read_rates(&self.rate, &[])?;
+        let (policy, mut all_rates) = (create_policy(&rates)?, rates.clone());
         let mut rule = Rule {
             name: self.name.to_text("name")?,
             key: parse_key(self.key.to_text("key")?.as_deref().unwrap_or("global"))?,
@@ -299,15 +208,24 @@ impl RuleConfig {
                 .unwrap_or(false),
             ..Rule::from_members(self.path.to_texts("path")?.unwrap_or_default(), policy)
         };
-        for (key, rates) in self.overrides.iter_entries("overrides")? {
-            let policy = match &rates.to_texts("an override")?.unwrap_or_default()[..] {
+        for (key, setting) in self.overrides.iter_entries("overrides")? {
+            let policy = match setting.as_list() {
                 [] => Err("overrides: a list of rates is empty; write \"unlimited\" for no limit")?,
-                [text] if normalize_choice(text) == "unlimited" => PolicyList::new(),
-                rates => self
-                    .create_policy(rates, None)
+                [Setting::Text(text)] if normalize_choice(text) == "unlimited" => PolicyList::new(),
+                _ => RateSettings { burst: None, ..common.clone() }
+                    .read_rates(setting, &rates)
+                    .inspect(|own_rates| all_rates.extend_from_slice(own_rates))
+                    .and_then(|own_rates| create_policy(&own_rates))
                     .map_err(|cause| format!("overrides: {cause}, or \"unlimited\""))?,
             };
             rule.overrides.push((key.clone(), policy));
+        }
+        if common.time_zone.is_some()
+            && all_rates.iter().all(|(_, settings)| settings.time_zone.is_none())
+        {
+            Err(
+                "time_zone applies to none of the rates; it is for a fixed-window of a day, a week or a month",
+            )?;
         }
         for (name, values) in self.match_headers.iter_entries("match_headers")? {
             let values =

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use ::http::{HeaderMap, HeaderName, HeaderValue};
 
+use crate::AnyPolicy;
+use crate::algorithm::any::AnyAlgorithm;
 use crate::rate::{Rate, SECOND, compute_gcd};
 
 /// The largest integer that a structured field can hold.
@@ -33,6 +35,8 @@ pub enum Headers {
 pub(super) struct HeaderTemplate {
     style: Headers,
     rate: Rate,
+    /// Whether permits come back all at once, and not at the rate.
+    has_boundary: bool,
     /// `"name";r=`
     prefix: String,
     /// `RateLimit-Policy`, or `X-RateLimit-Limit`.
@@ -40,7 +44,9 @@ pub(super) struct HeaderTemplate {
 }
 
 impl HeaderTemplate {
-    pub fn new(style: Headers, name: &str, rate: Rate) -> Self {
+    pub fn new(style: Headers, name: &str, policy: &AnyPolicy) -> Self {
+        let (rate, has_boundary) =
+            (policy.get_rate(), matches!(policy.0, AnyAlgorithm::FixedWindow(_)));
         let mut quoted = String::from('"');
         for byte in name.bytes() {
             let _infallible = match byte {
@@ -60,7 +66,7 @@ impl HeaderTemplate {
             Headers::Ietf => to_header_value(format!("{quoted}\";q={quota};w={window}").into()),
             _ => rate.count.into(),
         };
-        Self { style, rate, prefix: format!("{quoted}\";r="), policy }
+        Self { style, rate, has_boundary, prefix: format!("{quoted}\";r="), policy }
     }
 }
 
@@ -84,13 +90,14 @@ impl ResponseFields {
 
     #[inline]
     pub fn write_fields(&self, sink: &mut impl FieldSink) {
-        let HeaderTemplate { style, rate, prefix, policy } = &*self.template;
+        let HeaderTemplate { style, rate, has_boundary, prefix, policy } = &*self.template;
         let (remaining, reset_seconds) =
             (self.remaining.min(MAX_INTEGER), self.reset_after.div_ceil(SECOND));
         match style {
             Headers::Ietf => {
                 // Clients may send `r` requests in `t` seconds, so that must not exceed the rate.
-                let earning_seconds = (u128::from(remaining) * u128::from(rate.period))
+                let earned_permits = if *has_boundary && reset_seconds > 0 { 0 } else { remaining };
+                let earning_seconds = (u128::from(earned_permits) * u128::from(rate.period))
                     .div_ceil(u128::from(rate.count) * u128::from(SECOND));
                 let seconds = earning_seconds.max(reset_seconds.into()).min(MAX_INTEGER.into());
                 let (mut remaining_text, mut seconds_text) =

@@ -34,6 +34,11 @@ impl Clock for RuleClock {
             Some(timer) => timer.now_nanos(),
         }
     }
+
+    #[inline]
+    fn get_unix_time(&self) -> Option<Duration> {
+        self.0.as_ref()?.get_unix_time()
+    }
 }
 
 impl Timer for RuleClock {

@@ -21,7 +21,7 @@ pub(super) fn check_rule(rule: &Rule) -> Result<(), String> {
         || [&rule.policy].into_iter().chain(rule.overrides.iter().map(|(_, policy)| policy));
     let get_max_permits = |policy: &AnyPolicy| match policy.0 {
         AnyAlgorithm::Gcra(gcra) => gcra.get_max_permits(),
-        AnyAlgorithm::SlidingLog(log) => log.rate.count,
+        AnyAlgorithm::SlidingLog(_) | AnyAlgorithm::FixedWindow(_) => policy.get_rate().count,
         AnyAlgorithm::WarmUp(_) => u64::MAX,
     };
     let max_cost = policies().flatten().map(get_max_permits).min().unwrap_or(0);
@@ -98,6 +98,10 @@ pub(super) fn compute_identity(rule: &Rule, identities: &mut HashSet<String>) ->
                 BucketKind::Bursty { .. } => "bursty".into(),
             },
             AnyAlgorithm::SlidingLog(_) => "window".into(),
+            AnyAlgorithm::FixedWindow(counter) => format!(
+                "fixed {}",
+                counter.schedule.calendar.map_or("", |calendar| calendar.get_zone_name())
+            ),
             AnyAlgorithm::WarmUp(_) => "warm-up".into(),
         };
         format!("{kind} {}/{}", policy.get_rate().count, policy.get_rate().period)

@@ -10,9 +10,7 @@ use super::KeyHandle;
 use super::entry::{KeyEntry, PINNED_POLICY, SUPPLIED_POLICY};
 use super::shard::ShardTable;
 use super::table::{NewState, ShardGuard};
-use crate::algorithm::gcra::Gcra;
-use crate::algorithm::retry::DecisionState;
-use crate::algorithm::{Algorithm, Request, Reservation, Times};
+use crate::algorithm::{InlineAlgorithm, Origin, Request, Reservation};
 use crate::clock::Clock;
 #[cfg(feature = "http")]
 use crate::limiter::limit::Limit;
@@ -43,8 +41,8 @@ where
 
     /// The algorithm of an inline word, if one can serve this handle.
     #[inline(always)]
-    pub(super) fn get_inline_algorithm<'a>(&self, default: &'a P) -> Option<&'a Gcra> {
-        default.as_gcra().filter(|_| self.accepts_default(default))
+    pub(super) fn get_inline_algorithm<'a>(&self, default: &'a P) -> Option<InlineAlgorithm<'a>> {
+        default.as_inline().filter(|_| self.accepts_default(default))
     }
 
     /// Whether `entry` has the policy that a call needs. Only a charge restores the default.
@@ -91,7 +89,7 @@ where
         &self,
         permits: u64,
         as_of: Option<u64>,
-        observe: impl FnOnce(&Gcra, u64, u64),
+        observe: impl FnOnce(InlineAlgorithm, u64, u64),
     ) -> Result<Grant, Denied> {
         let keys = &self.limiter.table;
         let (mut had_conflict, mut has_slot) = (false, true);
@@ -108,7 +106,7 @@ where
             );
             has_slot = slot.is_some();
             if let Some((_, word)) = slot
-                && let Some(gcra) = table.default.policy.as_gcra()
+                && let Some(algorithm) = table.default.policy.as_inline()
                 && let Ok(mut observed) = word.load_state()
             {
                 let now = match as_of {
@@ -119,15 +117,9 @@ where
                     && self.accepts_default(&table.default.policy)
                 {
                     let sequence = table.sequence.load(Relaxed);
-                    match gcra.try_reserve(
-                        &(),
-                        &mut observed,
-                        Times::new(now),
-                        Request::new(permits, 0),
-                        None,
-                    ) {
+                    match algorithm.try_reserve(&mut observed, now, Request::new(permits, 0)) {
                         Ok(Ok(reservation)) => {
-                            observe(gcra, observed.get_value(), now);
+                            observe(algorithm, observed.get_value(), now);
                             return Ok(self.create_inline_grant(reservation, permits, sequence));
                         }
                         Ok(Err(denied)) => return Err(denied),
@@ -150,7 +142,7 @@ where
     /// An inline key with an entry is rare, unless its caller supplies a policy.
     #[inline(always)]
     fn expects_entry(&self, table: &ShardTable<K, P>) -> bool {
-        table.default.policy.as_gcra().is_none() || self.policy.is_some()
+        table.default.policy.as_inline().is_none() || self.policy.is_some()
     }
 
     /// The decision and its time, if one attempt on the slot's entry reaches one.
@@ -199,8 +191,8 @@ where
         needs_status: bool,
     ) -> Result<Option<crate::algorithm::QuotaStatus>, Denied> {
         let mut status = None;
-        self.try_acquire_observed(permits, None, |gcra, word, now| {
-            status = needs_status.then(|| gcra.compute_status(word, now));
+        self.try_acquire_observed(permits, None, |algorithm, word, now| {
+            status = needs_status.then(|| algorithm.get_status(word, now));
         })?;
         Ok(status.or_else(|| needs_status.then(|| { *self }.get_quota())))
     }
@@ -219,14 +211,12 @@ where
         let time = self.record_time(&last_time);
         let mut grown_entry = None;
         let attempt = |table: &ShardTable<K, P>, index, word: &AtomicState| {
-            if let Some(gcra) = table.default.policy.as_gcra() {
+            if let Some(algorithm) = table.default.policy.as_inline() {
                 let sequence = table.sequence.load(Relaxed);
                 if !self.accepts_default(&table.default.policy) && word.load_state().is_ok() {
                     return None;
                 }
-                match (DecisionState { algorithm: gcra, word, state: &(), block: None })
-                    .reserve_with_retries(&request, None, time)
-                {
+                match algorithm.reserve_with_retries(word, &request, time) {
                     Ok(decision) => {
                         return Some(decision.map(|reservation| {
                             self.create_inline_grant(reservation, request.permits, sequence)
@@ -263,18 +253,17 @@ where
             // The debts that a new key starts from bound its use from now on, and not earlier.
             request.as_of = Some(now);
         }
-        if let Some(gcra) = self.get_inline_algorithm(&shard.default.policy) {
+        if let Some(algorithm) = self.get_inline_algorithm(&shard.default.policy) {
             let new_word = AtomicState::new(0);
             if slot.is_none() {
                 new_word.restore_state(
-                    gcra.get_initial_arrival_time(now, shard.get_initial_debts(self.hash, now)[0]),
+                    algorithm
+                        .create_word(now, Origin::Key(shard.get_initial_debts(self.hash, now)[0])),
                 );
             }
             let word =
                 slot.as_ref().map_or(&new_word, |(table, index)| table.slots.get_word(*index));
-            if let Ok(decision) = (DecisionState { algorithm: gcra, word, state: &(), block: None })
-                .reserve_with_retries(&request, None, time)
-            {
+            if let Ok(decision) = algorithm.reserve_with_retries(word, &request, time) {
                 let grant = self.create_inline_grant(decision?, request.permits, shard.sequence);
                 if let (None, Ok(observed)) = (&slot, new_word.load_state()) {
                     shard.insert_key(

@@ -93,7 +93,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
     }
 
     fn get_inline_debts(&self, word: u64, now: u64) -> Debts {
-        let debt = self.default.policy.as_gcra().map(|gcra| gcra.compute_debt(word, now));
+        let debt = self.default.policy.as_inline().map(|algorithm| algorithm.get_debt(word, now));
         [debt.unwrap_or_default(), Debt::default(), Debt::default(), Debt::default()]
     }
 
@@ -166,11 +166,11 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             self.advance_sequence(sequence.unwrap_or(0));
         }
         // Without its ledger or its policy, an inline successor would misread the key's grants.
-        if let Some(gcra) = self.default.policy.as_gcra()
+        if let Some(algorithm) = self.default.policy.as_inline()
             && (is_reset || ledger_expiry > now || !had_only_default)
         {
             let last_due = get_repayment_time(debts).max(now);
-            let expires_at = self.ledger.get_foreign_expiry(gcra, last_due).max(ledger_expiry);
+            let expires_at = self.get_foreign_expiry(algorithm, last_due).max(ledger_expiry);
             let key_id = self.owner.compute_key_id(key);
             self.stop_refunds(key_id, expires_at);
         }
@@ -180,7 +180,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
     pub fn evict_recovered(&mut self, time: u64, now: u64) -> usize {
         let Some(table) = self.table.clone() else { return 0 };
         let recovered_position =
-            table.default.policy.as_gcra().map_or(0, |gcra| gcra.get_position(time));
+            table.default.policy.as_inline().map_or(0, |algorithm| algorithm.get_position(time));
         let (mut inline_count, mut last_word, mut boxed_keys) = (0, 0, Vec::new());
         let mut writer = table.slots.open_writer();
         for (index, key, word) in table.slots.iter_keys() {

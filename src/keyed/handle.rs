@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::entry::{Debts, KeyEntry, PINNED_POLICY};
 use super::shard::ShardTable;
 use super::{KeyHasher, KeyedLimiter};
-use crate::algorithm::{Algorithm, QuotaStatus, Request};
+use crate::algorithm::{QuotaStatus, Request};
 use crate::clock::{Clock, DefaultClock, Timer};
 use crate::limiter::erased::implement_rate_limiter;
 use crate::limiter::implement_limiter_methods;
@@ -92,7 +92,7 @@ where
     #[must_use]
     #[inline]
     pub fn with_policy(self, policy: P) -> Self {
-        Self { policy: Some(policy), ..self }
+        Self { policy: Some(policy.bind_timeline(&self.limiter.timeline)), ..self }
     }
 
     implement_limiter_methods!(self, receiver: [], bounds: [K: Send + Sync, Q: Sync, S: Sync]);
@@ -158,7 +158,7 @@ where
         let (handle, time) = (self.with_policy(*policy), || self.limiter.timeline.read_time());
         let pin_policy = |entry: &KeyEntry<P>| {
             entry.policy_version.store(PINNED_POLICY, Relaxed);
-            entry.store.set_policy(policy, &time)
+            entry.store.set_policy(&policy.bind_timeline(&self.limiter.timeline), &time)
         };
         handle.run_locked(handle.lock_shard(), true, time(), pin_policy, |()| true);
     }
@@ -186,8 +186,8 @@ where
         let read_slot =
             |table: &ShardTable<K, P>, index, word: &AtomicState| match word.load_state() {
                 Ok(observed) => {
-                    let gcra = self.get_inline_algorithm(&table.default.policy)?;
-                    Some(gcra.compute_status(observed.get_value(), time()))
+                    let algorithm = self.get_inline_algorithm(&table.default.policy)?;
+                    Some(algorithm.get_status(observed.get_value(), time()))
                 }
                 Err(Retired) => {
                     let entry = table
@@ -209,9 +209,9 @@ where
             .load_state()
         {
             Ok(observed) => {
-                let gcra = self.get_inline_algorithm(&table.default.policy)?;
+                let algorithm = self.get_inline_algorithm(&table.default.policy)?;
                 let now = time();
-                gcra.fits_now(&(), observed.get_value(), now, permits).then_some(Probe::ready(now))
+                algorithm.fits_now(observed.get_value(), now, permits).then_some(Probe::ready(now))
             }
             Err(Retired) => {
                 let entry = table

@@ -103,9 +103,11 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock> KeyedLimiter<K, P, C> {
 impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, P, C, S> {
     /// A limiter on the given clock, with a hasher of your choice. [`KeyedLimiter`] has an example.
     pub fn with_clock_and_hasher(policy: P, clock: C, hasher: S) -> Self {
+        let (timeline, _) = Timeline::start_now(clock);
+        let policy = policy.bind_timeline(&timeline);
         Self {
             table: KeyTable::new(policy, hasher, Self::compute_budget(&policy, None, None)),
-            timeline: Timeline::start_now(clock).0,
+            timeline,
             queues: Box::new(KeyQueues::new()),
             max_keys: None,
             max_bytes: None,
@@ -115,7 +117,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
     fn compute_budget(policy: &P, max_keys: Option<usize>, max_bytes: Option<usize>) -> Budget {
         let max_bytes =
             max_bytes.unwrap_or(if max_keys.is_some() { usize::MAX } else { DEFAULT_MAX_BYTES });
-        let is_inline = policy.as_gcra().is_some();
+        let is_inline = policy.as_inline().is_some();
         // A table is two thirds full on average.
         let slot_bytes = (ShardTable::<K, P>::compute_bytes(3, !is_inline)
             - ShardTable::<K, P>::compute_bytes(0, false)) as usize
@@ -256,6 +258,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
     /// # Ok::<(), atomic_limiter::Denied>(())
     /// ```
     pub fn set_policy(&self, policy: P) {
+        let policy = policy.bind_timeline(&self.timeline);
         // A shard cannot stop halfway, so a panic in the user's clock is resumed at the end.
         let (last_time, panic) = (Cell::new(self.timeline.read_time()), OnceCell::new());
         let time = || {
@@ -271,7 +274,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
             handles.iter().map(|handle| Suspension::new(handle, usize::MAX)).collect();
         let default = {
             let mut default = lock_mutex(&self.table.default);
-            if default.policy.as_gcra().is_some() != policy.as_gcra().is_some() {
+            if default.policy.as_inline().is_some() != policy.as_inline().is_some() {
                 self.table.set_budget(Self::compute_budget(&policy, self.max_keys, self.max_bytes));
             }
             if default.policy != policy {
@@ -464,7 +467,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
         self.table.next_sweep_at.store(u64::MAX, Relaxed);
         let (hash, now) = (self.table.compute_hash(&key), self.timeline.read_time());
         let mut shard = self.table.lock_shard(self.table.get_shard_index(hash));
-        let state = match shard.default.policy.as_gcra().is_some() {
+        let state = match shard.default.policy.as_inline().is_some() {
             true => table::NewState::Inline(0),
             false => table::NewState::Boxed(Arc::new(shard.create_entry(
                 (hash, &key),

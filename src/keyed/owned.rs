@@ -52,7 +52,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> OwnedKeyHandle<K
     /// As [`KeyHandle::with_policy`].
     #[must_use]
     pub fn with_policy(self, policy: P) -> Self {
-        Self { policy: Some(policy), ..self }
+        Self { policy: Some(policy.bind_timeline(&self.limiter.timeline)), ..self }
     }
 
     implement_limiter_methods!(self, receiver: [&], bounds: [K: Send + Sync, C: Send, S: Send + Sync]);

@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use super::entry::{Debts, KeyEntry};
 use super::memory::Slots;
 use crate::algorithm::ledger::BucketLedger;
-use crate::algorithm::{Algorithm, Debt, Ledger};
+use crate::algorithm::{Debt, InlineAlgorithm, Ledger};
 use crate::policy::Policy;
 use crate::state::AtomicState;
 use crate::store::MAX_MEMBERS;
@@ -251,17 +251,31 @@ impl<K, P: Policy> Shard<K, P> {
         now: u64,
         sequences: RangeInclusive<u64>,
     ) {
-        let buckets = previous.as_gcra().zip(self.default.policy.as_gcra());
-        if !buckets.is_some_and(|(previous, current)| previous.keeps_grants(current)) {
+        let current = self.default.policy.as_inline();
+        if !previous
+            .as_inline()
+            .zip(current)
+            .is_some_and(|(previous, current)| previous.keeps_grants(current))
+        {
             self.min_sequence = self.sequence;
         }
-        if let Some((previous, current)) = buckets {
+        if let (Some(InlineAlgorithm::Bucket(previous)), Some(InlineAlgorithm::Bucket(current))) =
+            (previous.as_inline(), current)
+        {
             self.ledger.record_policy_change(*previous, max_word, now, sequences);
             for (_, expires_at) in self.resets.values_mut() {
                 *expires_at = self.ledger.get_foreign_expiry(current, now).max(*expires_at);
             }
         }
         self.convert_overflow_debts(previous, now);
+    }
+
+    /// From when an inline word restores nothing for a grant that is due by `due`, whoever made it.
+    pub fn get_foreign_expiry(&self, algorithm: InlineAlgorithm, due: u64) -> u64 {
+        match algorithm {
+            InlineAlgorithm::Bucket(gcra) => self.ledger.get_foreign_expiry(gcra, due),
+            InlineAlgorithm::FixedWindow(counter) => counter.get_end_time(due),
+        }
     }
 
     /// The lowest sequence number that an inline key refunds.

@@ -12,6 +12,7 @@ use super::KeyHasher;
 use super::entry::{Debts, KeyEntry, PINNED_POLICY, SUPPLIED_POLICY};
 use super::memory::{ArcCells, Slots};
 use super::shard::{DefaultPolicy, Shard, ShardTable, move_word};
+use crate::algorithm::InlineAlgorithm;
 use crate::policy::Policy;
 use crate::state::AtomicState;
 use crate::store::{ReadTime, create_state_id};
@@ -241,7 +242,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             .map_or((default, *version), |policy| (policy, SUPPLIED_POLICY));
         // An inline key's grants stay valid across entries, under the default policy that they were
         // made under. Any other key's ended with its last entry.
-        let keeps_grants = default.as_gcra().is_some() && version != SUPPLIED_POLICY;
+        let keeps_grants = default.as_inline().is_some() && version != SUPPLIED_POLICY;
         let (state_id, sequence) =
             (self.owner.get_state_id(hash), self.sequence + u64::from(!keeps_grants));
         let entry = KeyEntry::new(policy, version, now, debts, state_id, sequence);
@@ -381,16 +382,14 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             let change = old
                 .default
                 .policy
-                .as_gcra()
-                .zip(next.default.policy.as_gcra())
+                .as_inline()
+                .zip(next.default.policy.as_inline())
                 .filter(|(old, next)| old != next);
             for (word, next_word) in moves {
                 move_word(word, |value| {
                     max_word = value.max(max_word);
                     next_word.restore_state(
-                        change.map_or(value, |(old, next)| {
-                            old.convert_arrival_time(value, time(), next)
-                        }),
+                        change.map_or(value, |(old, next)| old.convert_word(value, time(), next)),
                     )
                 });
             }
@@ -421,7 +420,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         }
         let previous = Arc::clone(&self.default);
         let changes_layout =
-            previous.policy.as_gcra().is_some() && default.policy.as_gcra().is_none();
+            previous.policy.as_inline().is_some() && default.policy.as_inline().is_none();
         if changes_layout {
             self.promote_inline_keys(time());
         }
@@ -431,10 +430,12 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         let sequences = first_sequence..=self.advance_sequence(0) - 1;
         let now = time();
         // The first word was converted earlier, when it was further in debt.
-        let elapsed = previous
-            .policy
-            .as_gcra()
-            .map_or(0, |gcra| gcra.get_position(now.saturating_sub(started_at)));
+        let elapsed = match previous.policy.as_inline() {
+            Some(InlineAlgorithm::Bucket(gcra)) => {
+                gcra.get_position(now.saturating_sub(started_at))
+            }
+            _ => 0,
+        };
         self.record_default_change(
             &previous.policy,
             max_word.saturating_add(elapsed),

@@ -106,7 +106,7 @@ impl<P: Policy, C: Clock> Limiter<P, C> {
     #[inline]
     pub fn with_clock(policy: P, clock: C) -> Self {
         let (timeline, now) = Timeline::start_now(clock);
-        let members = policy.create_members(now, |_| Origin::Limiter);
+        let members = policy.bind_timeline(&timeline).create_members(now, |_| Origin::Limiter);
         Self::from_store(Store::new(members, create_state_id(), 0), timeline)
     }
 
@@ -191,7 +191,9 @@ impl<P: Policy, C: Clock> Limiter<P, C> {
                 self.read_store(|store, time| store.get_first_member().close_block(time));
             self.timeline.block_until(deadline);
         }
-        self.read_store(|store, time| store.set_policy(policy, time));
+        self.read_store(|store, time| {
+            store.set_policy(&policy.bind_timeline(&self.timeline), time)
+        });
     }
 }
 

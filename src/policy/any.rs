@@ -1,7 +1,8 @@
 use core::fmt;
 
 use super::{
-    LeakyBucket, SlidingWindow, SmoothBursty, SmoothWarmingUp, TokenBucket, implement_policy,
+    FixedWindow, LeakyBucket, SlidingWindow, SmoothBursty, SmoothWarmingUp, TokenBucket,
+    implement_policy,
 };
 use crate::algorithm::any::AnyAlgorithm;
 use crate::algorithm::gcra::BucketKind;
@@ -30,6 +31,7 @@ pub struct AnyPolicy(pub(crate) AnyAlgorithm);
 pub(super) enum TypedPolicy {
     TokenBucket(TokenBucket),
     SlidingWindow(SlidingWindow),
+    FixedWindow(FixedWindow),
     LeakyBucket(LeakyBucket),
     SmoothBursty(SmoothBursty),
     SmoothWarmingUp(SmoothWarmingUp),
@@ -41,12 +43,6 @@ impl AnyPolicy {
         self.0.get_rate()
     }
 
-    /// Redis keeps windows and buckets under different keys.
-    #[cfg(feature = "redis")]
-    pub(crate) const fn is_window(&self) -> bool {
-        matches!(self.0, AnyAlgorithm::SlidingLog(_))
-    }
-
     pub(super) fn to_typed(self) -> TypedPolicy {
         match self.0 {
             AnyAlgorithm::Gcra(gcra) => match gcra.kind {
@@ -55,6 +51,7 @@ impl AnyPolicy {
                 BucketKind::Bursty { .. } => TypedPolicy::SmoothBursty(SmoothBursty(gcra)),
             },
             AnyAlgorithm::SlidingLog(log) => TypedPolicy::SlidingWindow(SlidingWindow(log)),
+            AnyAlgorithm::FixedWindow(counter) => TypedPolicy::FixedWindow(FixedWindow(counter)),
             AnyAlgorithm::WarmUp(warm_up) => TypedPolicy::SmoothWarmingUp(SmoothWarmingUp(warm_up)),
         }
     }
@@ -79,4 +76,11 @@ macro_rules! implement_conversions {
         }
     };
 }
-implement_conversions!(TokenBucket, SlidingWindow, LeakyBucket, SmoothBursty, SmoothWarmingUp);
+implement_conversions!(
+    TokenBucket,
+    SlidingWindow,
+    FixedWindow,
+    LeakyBucket,
+    SmoothBursty,
+    SmoothWarmingUp
+);

@@ -1,7 +1,10 @@
 //! What is allowed: the public policy types, which validate an algorithm's parameters.
 
 mod any;
+mod fixed_window;
 mod leaky_bucket;
+#[cfg(feature = "serde")]
+pub mod quota;
 #[cfg(feature = "serde")]
 mod serde;
 mod sliding_window;
@@ -10,6 +13,7 @@ mod smooth_warming_up;
 mod token_bucket;
 
 pub use any::AnyPolicy;
+pub use fixed_window::FixedWindow;
 pub use leaky_bucket::LeakyBucket;
 pub use sliding_window::SlidingWindow;
 pub use smooth_bursty::SmoothBursty;
@@ -19,8 +23,8 @@ pub use token_bucket::TokenBucket;
 use crate::algorithm::gcra::Gcra;
 use crate::store::{MemberStore, PolicyLayout, SinglePolicy};
 
-/// What a limiter allows: [`TokenBucket`], [`SlidingWindow`], [`LeakyBucket`], [`SmoothBursty`],
-/// [`SmoothWarmingUp`], [`AnyPolicy`], or a tuple of two to four of them. The trait is sealed.
+/// What a limiter allows: [`TokenBucket`], [`SlidingWindow`], [`FixedWindow`], [`LeakyBucket`],
+/// [`SmoothBursty`], [`SmoothWarmingUp`], [`AnyPolicy`], or a tuple of two to four of them. The trait is sealed.
 ///
 /// A tuple grants only what all of its members grant, and a refusal reports the longest wait.
 ///
@@ -91,6 +95,11 @@ macro_rules! implement_policy {
             #[inline(always)]
             fn get_algorithm(&self) -> &$algorithm {
                 &self.0
+            }
+
+            #[inline(always)]
+            fn bind_member(self, get_wall_clock: impl FnOnce() -> $crate::clock::WallClock) -> Self {
+                Self($crate::algorithm::Algorithm::bind_clock(self.0, get_wall_clock))
             }
 
             #[cfg(feature = "std")]

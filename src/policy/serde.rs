@@ -8,9 +8,11 @@ use serde::ser::SerializeStruct;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::any::TypedPolicy;
-use super::{AnyPolicy, LeakyBucket, SlidingWindow, SmoothBursty, SmoothWarmingUp, TokenBucket};
+use super::quota::QuotaRate;
+use super::{
+    AnyPolicy, FixedWindow, LeakyBucket, SlidingWindow, SmoothBursty, SmoothWarmingUp, TokenBucket,
+};
 use crate::outcome::to_nanos;
-use crate::rate::Rate;
 use crate::rate::text::{get_excerpt, normalize_choice, parse_duration, to_largest_unit};
 
 fn format_duration(duration: Duration) -> String {
@@ -32,8 +34,8 @@ fn name_field<T, E: Error>(
     result.map_err(|error| E::custom(format_args!("field `{field}`: {error}")))
 }
 
-fn deserialize_rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Rate, D::Error> {
-    name_field("rate", Rate::deserialize(deserializer))
+fn deserialize_rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<QuotaRate, D::Error> {
+    name_field("rate", QuotaRate::deserialize(deserializer))
 }
 
 /// Declares a type for each optional field, whose errors name it, and a struct of them all.
@@ -58,12 +60,12 @@ macro_rules! declare_fields {
         #[serde(deny_unknown_fields)]
         struct AnySettings {
             #[serde(deserialize_with = "deserialize_rate")]
-            rate: Rate,
+            rate: QuotaRate,
             $($field: field::$field,)*
         }
 
         impl AnySettings {
-            fn new(rate: Rate) -> Self {
+            fn new(rate: QuotaRate) -> Self {
                 Self { rate, $($field: Default::default(),)* }
             }
 
@@ -88,7 +90,7 @@ macro_rules! declare_fields {
     };
 }
 
-declare_fields!(policy: String, burst: u64, queue: u64, max_stored: String, warm_up: String, cold_factor: f64);
+declare_fields!(policy: String, burst: u64, queue: u64, max_stored: String, warm_up: String, cold_factor: f64, time_zone: String);
 
 /// Implements both traits for each policy, through a struct with its fields besides `rate`, and
 /// for `AnyPolicy`, whose `policy` field has the name.
@@ -99,12 +101,12 @@ macro_rules! implement_serde {
             #[serde(deny_unknown_fields)]
             struct Settings {
                 #[serde(deserialize_with = "deserialize_rate")]
-                rate: Rate,
+                rate: QuotaRate,
                 $($field: field::$field,)*
             }
 
             impl $policy {
-                fn from_fields<E: Error>($rate: Rate, $(field::$field($field): field::$field),*) -> Result<Self, E> {
+                fn from_fields<E: Error>($rate: QuotaRate, $(field::$field($field): field::$field),*) -> Result<Self, E> {
                     $build
                 }
             }
@@ -112,7 +114,7 @@ macro_rules! implement_serde {
             impl Serialize for $policy {
                 fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                     let $this = self;
-                    Settings { rate: $this.get_rate(), $($field: field::$field($value),)* }.serialize(serializer)
+                    Settings { rate: QuotaRate::from_policy((*self).into()), $($field: field::$field($value),)* }.serialize(serializer)
                 }
             }
 
@@ -130,7 +132,7 @@ macro_rules! implement_serde {
                     $(TypedPolicy::$policy($this) => AnySettings {
                         policy: field::policy(Some($name.into())),
                         $($field: field::$field($value),)*
-                        ..AnySettings::new($this.get_rate())
+                        ..AnySettings::new(QuotaRate::from_policy(*self))
                     },)*
                 };
                 settings.serialize(serializer)
@@ -140,7 +142,7 @@ macro_rules! implement_serde {
         impl<'de> Deserialize<'de> for AnyPolicy {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
                 let mut settings = AnySettings::deserialize(deserializer)?;
-                let name = settings.policy.0.take().unwrap_or_else(|| "token-bucket".into());
+                let name = settings.policy.0.take().unwrap_or_else(|| settings.rate.get_default_policy().into());
                 $(if normalize_choice(&name) == normalize_choice($name) {
                     let own_fields: &[&str] = &[$(stringify!($field)),*];
                     if let Some(field) = settings.iter_set_fields().find(|field| !own_fields.contains(field)) {
@@ -157,13 +159,18 @@ macro_rules! implement_serde {
 
 implement_serde! {
     "token-bucket" => TokenBucket { burst = Some(policy.get_burst()) }, |policy, rate| {
+        let rate = name_field("rate", rate.to_rate())?;
         name_field("burst", TokenBucket::new(rate).try_with_burst(burst.unwrap_or(rate.count)))
     };
-    "sliding-window" => SlidingWindow {}, |policy, rate| name_field("rate", SlidingWindow::try_new(rate));
+    "sliding-window" => SlidingWindow {}, |_policy, rate| name_field("rate", rate.to_rate().and_then(SlidingWindow::try_new));
+    "fixed-window" => FixedWindow { time_zone = policy.describe_calendar().1.map(String::from) }, |policy, rate| {
+        name_field(if time_zone.is_some() { "time_zone" } else { "rate" }, rate.to_fixed_window(time_zone.as_deref()))
+    };
     "leaky-bucket" => LeakyBucket { queue = policy.get_queue() }, |policy, rate| {
-        Ok(LeakyBucket::new(rate).with_queue(queue.unwrap_or(u64::MAX)))
+        Ok(LeakyBucket::new(name_field("rate", rate.to_rate())?).with_queue(queue.unwrap_or(u64::MAX)))
     };
     "smooth-bursty" => SmoothBursty { max_stored = Some(format_duration(policy.get_max_stored())) }, |policy, rate| {
+        let rate = name_field("rate", rate.to_rate())?;
         let max_stored = name_field("max_stored", read_duration(max_stored.as_deref().unwrap_or("1s")))?;
         name_field("max_stored", SmoothBursty::new(rate).try_with_max_stored(max_stored))
     };
@@ -171,6 +178,7 @@ implement_serde! {
         warm_up = Some(format_duration(policy.get_warm_up())),
         cold_factor = Some(policy.get_cold_factor())
     }, |policy, rate| {
+        let rate = name_field("rate", rate.to_rate())?;
         let warm_up = warm_up.ok_or_else(|| Error::missing_field("warm_up"))?;
         let warm_up = name_field("warm_up", read_duration(&warm_up))?;
         let policy = name_field("warm_up", SmoothWarmingUp::try_new(rate, warm_up))?;

@@ -8,7 +8,8 @@ use crate::error::{Checked, ConfigError, unwrap_checked};
 use crate::outcome::to_nanos;
 
 pub(crate) const SECOND: u64 = 1_000_000_000;
-pub(crate) const YEAR: u64 = 365 * 86_400 * SECOND;
+pub(crate) const DAY: u64 = 86_400 * SECOND;
+pub(crate) const YEAR: u64 = 365 * DAY;
 
 /// A count of permits per period, such as 100 a second.
 ///

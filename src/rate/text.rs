@@ -245,7 +245,9 @@ impl<'a> Scanner<'a> {
         let Some((size, _)) = UNITS.iter().find(|(_, names)| names.contains(&name)) else {
             return Err(match name {
                 "" => NO_UNIT,
-                "mo" | "month" | "months" => "months differ in length, so give days, as in 30d",
+                "mo" | "month" | "months" => {
+                    "months differ in length, so give days, as in 30d; only a fixed window counts a calendar month"
+                }
                 _ => "the time unit is none of ns, us, ms, s, m, h, d, w and y",
             });
         };

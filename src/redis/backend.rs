@@ -1,7 +1,6 @@
 //! One named limit on one server, whatever its policy's type.
 
 use std::hash::BuildHasher;
-use std::mem::discriminant;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -21,7 +20,6 @@ use crate::limiter::limit::Limit;
 use crate::outcome::{Denied, Grant, NEVER, RECEIPT_BITS};
 use crate::policy::{AnyPolicy, Policy};
 use crate::rate::SECOND;
-use crate::store::PolicyLayout;
 use crate::sync::lock_mutex;
 use crate::wait::keyed::KeyQueues;
 
@@ -44,7 +42,7 @@ impl RemotePolicy {
     pub fn new<P: Policy>(policy: P) -> Checked<Arc<Self>> {
         let create_member = |index| {
             let policy = AnyPolicy(policy.get_member_algorithm(index));
-            let (limit, max_permits) = match policy.as_gcra() {
+            let (limit, max_permits) = match policy.0.as_gcra() {
                 Some(gcra) => (gcra.compute_status(0, 0).limit, gcra.get_max_permits()),
                 None => (policy.get_rate().count, policy.get_rate().count),
             };
@@ -59,8 +57,7 @@ impl RemotePolicy {
 
     /// Whether the script can convert either policy's stored state to the other.
     pub fn has_same_kinds(&self, other: &Self) -> bool {
-        let get_kind =
-            |member: &RemoteMember| member.policy.as_gcra().map(|gcra| discriminant(&gcra.kind));
+        let get_kind = |member: &RemoteMember| member.script.kind;
         self.members.iter().map(get_kind).eq(other.members.iter().map(get_kind))
     }
 
@@ -248,7 +245,7 @@ impl KeyCall {
         self.get_cached_state(&self.member_keys[0]).is_some()
     }
 
-    /// `grant` is the one to refund, which this key must have made.
+    /// `grant` is the one to settle, which this key must have made.
     pub fn create_members(&self, grant: Option<&Grant>) -> impl Iterator<Item = MemberCall> {
         let bits = self.policy.get_receipt_bits();
         self.iter_members().enumerate().map(move |(index, (key, member))| {
@@ -307,7 +304,7 @@ impl KeyCall {
                 to_local(now, answer.reset_after),
                 if answer.paused_for > 0 { to_local(now, answer.paused_for) } else { 0 },
             );
-            let (permits, next_expiry) = match member.policy.as_gcra() {
+            let (permits, next_expiry) = match member.policy.0.as_gcra() {
                 Some(gcra) => (
                     (u128::from(answer.reset_after) * 1_000 * u128::from(gcra.rate.count))
                         .div_ceil(gcra.rate.period.into()) as u64,
@@ -388,7 +385,7 @@ impl KeyCall {
                 .map(|state| state.debt)
                 .filter(|debt| debt.repaid_at > now)
                 .unwrap_or_default();
-            let ready_time = match member.policy.as_gcra() {
+            let ready_time = match member.policy.0.as_gcra() {
                 _ if self.permits > member.max_permits => ReadyTime::new(NEVER),
                 Some(gcra) => {
                     let word = gcra.get_initial_arrival_time(now, debt);

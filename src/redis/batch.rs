@@ -73,6 +73,7 @@ impl NodeClient {
         let ((sender, receiver), is_down) =
             (mpsc::unbounded_channel(), Arc::new(AtomicBool::new(false)));
         let task = NodeTask {
+            server_lead: AtomicU64::new(0),
             router: Arc::downgrade(router),
             node: node.clone(),
             is_down: Arc::clone(&is_down),
@@ -97,6 +98,8 @@ impl NodeClient {
 }
 
 struct NodeTask {
+    /// How far the server's clock was last ahead of this system's, wrapping.
+    server_lead: AtomicU64,
     router: Weak<Router>,
     node: Option<NodeAddress>,
     is_down: Arc<AtomicBool>,
@@ -233,12 +236,13 @@ impl NodeTask {
             .as_millis() as u64;
         let calls: Vec<_> = group.calls.iter().map(|queued| &queued.call).collect();
         let batch = EncodedBatch::new(&record_key, &calls);
-        let value = match connection
-            .send_command(&batch.to_command(self.sequence, record_ttl, false))
-            .await
-        {
+        let system_time = std::time::UNIX_EPOCH.elapsed().map_or(0, crate::outcome::to_nanos);
+        let server_time = system_time.wrapping_add(self.server_lead.load(Relaxed));
+        let create_command =
+            |has_source| batch.to_command(self.sequence, record_ttl, server_time, has_source);
+        let value = match connection.send_command(&create_command(false)).await {
             Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
-                connection.send_command(&batch.to_command(self.sequence, record_ttl, true)).await
+                connection.send_command(&create_command(true)).await
             }
             result => result,
         };
@@ -249,6 +253,10 @@ impl NodeTask {
         };
         let first_sequence = REPLY_SEQUENCE.fetch_add(group.calls.len() as u64, Relaxed);
         let replies = batch.parse_replies(&bytes, first_sequence);
+        if let Some(reply) = replies.iter().flatten().flatten().next() {
+            self.server_lead
+                .store(reply.now.wrapping_mul(1_000).wrapping_sub(system_time), Relaxed);
+        }
         replies.ok_or_else(|| {
             (ErrorKind::UnexpectedReturnType, "the script's reply is too short").into()
         })

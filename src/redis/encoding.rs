@@ -111,15 +111,21 @@ impl<'a> EncodedBatch<'a> {
             &[permits, call.duration, call.lag].map(|number| number as f64),
         );
         push_numbers(&mut self.calls, &member.debt);
-        if call.operation == Operation::Refund {
+        if matches!(call.operation, Operation::Refund | Operation::Charge) {
             push_numbers(&mut self.calls, &member.grant);
         }
     }
 
     /// With the script's source, the command also loads it on the keys' node.
-    pub fn to_command(&self, sequence: u64, record_ttl_millis: u64, has_source: bool) -> Cmd {
+    pub fn to_command(
+        &self,
+        sequence: u64,
+        record_ttl_millis: u64,
+        server_time: u64,
+        has_source: bool,
+    ) -> Cmd {
         let mut policies = Vec::new();
-        self.policies.iter().for_each(|policy| policy.write_policy(&mut policies));
+        self.policies.iter().for_each(|policy| policy.write_policy(&mut policies, server_time));
         let mut command =
             Cmd::with_capacity(self.keys.len() + 7, 64 * self.keys.len() + self.calls.len() + 256);
         let (name, script) =

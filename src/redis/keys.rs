@@ -7,6 +7,7 @@ use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
 use crate::AnyPolicy;
+use crate::algorithm::any::AnyAlgorithm;
 
 /// Colons would blur name and key, and braces would choose a cluster slot.
 const ESCAPED: &AsciiSet =
@@ -29,7 +30,7 @@ pub struct KeyNaming {
     pub legacy_name: Option<String>,
 }
 
-/// `PREFIX:atomic-limiter:NAME:KIND:`. The kind keeps a bucket and a window apart.
+/// `PREFIX:atomic-limiter:NAME:KIND:`.
 pub fn create_key_prefix(service_prefix: &str, name: &str, policy: &AnyPolicy) -> KeyBytes {
     let mut prefix = KeyBytes::new();
     if !service_prefix.is_empty() {
@@ -42,8 +43,19 @@ pub fn create_key_prefix(service_prefix: &str, name: &str, policy: &AnyPolicy) -
     prefix
 }
 
+/// Each kind of state has keys of its own, with one of these letters.
+pub const KIND_LETTERS: [u8; 3] = *b"bwf";
+
+pub fn get_kind_index(policy: &AnyPolicy) -> usize {
+    match policy.0 {
+        AnyAlgorithm::Gcra(_) | AnyAlgorithm::WarmUp(_) => 0,
+        AnyAlgorithm::SlidingLog(_) => 1,
+        AnyAlgorithm::FixedWindow(_) => 2,
+    }
+}
+
 fn get_kind_letter(policy: &AnyPolicy) -> u8 {
-    if policy.is_window() { b'w' } else { b'b' }
+    KIND_LETTERS[get_kind_index(policy)]
 }
 
 #[inline]

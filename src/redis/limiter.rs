@@ -10,12 +10,14 @@ use super::keys::KeyNaming;
 use super::operations::replace_default_policy;
 use crate::error::ConfigError;
 use crate::outcome::{Denied, Grant, to_nanos};
-use crate::policy::{AnyPolicy, LeakyBucket, Policy, SlidingWindow, SmoothBursty, TokenBucket};
+use crate::policy::{
+    AnyPolicy, FixedWindow, LeakyBucket, Policy, SlidingWindow, SmoothBursty, TokenBucket,
+};
 use crate::store::SinglePolicy;
 use crate::sync::lock_mutex;
 
 /// A policy that Redis can hold: [`TokenBucket`], [`LeakyBucket`], [`SlidingWindow`],
-/// [`SmoothBursty`], an [`AnyPolicy`] that is one of these, or a tuple of them.
+/// [`FixedWindow`], [`SmoothBursty`], an [`AnyPolicy`] that is one of these, or a tuple of them.
 ///
 /// ```
 /// use atomic_limiter::redis::{RedisLimiter, RedisPolicy};
@@ -30,6 +32,7 @@ impl RedisPolicy for AnyPolicy {}
 impl RedisPolicy for TokenBucket {}
 impl RedisPolicy for LeakyBucket {}
 impl RedisPolicy for SlidingWindow {}
+impl RedisPolicy for FixedWindow {}
 impl RedisPolicy for SmoothBursty {}
 
 macro_rules! implement_for_tuples {

@@ -14,12 +14,11 @@ use super::keys::compute_slot;
 use super::router::DRIVER;
 use super::script::{Call, MAX_MICROS, Operation};
 use super::server::Fallback;
-use crate::algorithm::{QuotaStatus, ReadyTime, Request};
+use crate::algorithm::{Algorithm, QuotaStatus, ReadyTime, Request};
 use crate::clock::{Clock, DEFAULT_SLACK, DefaultClock, Timer};
 use crate::limiter::limit::{charge_permits, pause_grants, settle_grant};
 use crate::outcome::{Denied, Grant, to_nanos};
 use crate::rate::SECOND;
-use crate::store::PolicyLayout;
 use crate::wait::queue::Suspension;
 use crate::wait::{
     BoxFuture, QueueRef, QueueStore, StartedReservation, SuppliedPolicy, TimedGrant, TimedStore,
@@ -241,7 +240,7 @@ fn settle_charge(
     call.permits = actual_permits.abs_diff(granted_permits);
     let remote = match (granted_at, is_overrun) {
         _ if call.permits == 0 => None,
-        (Some(granted_at), true) => Some(run_operation(&call, Operation::Charge, granted_at, None)),
+        (Some(_), true) => Some(run_operation(&call, Operation::Charge, 0, Some(grant))),
         (Some(_), false) => Some(run_operation(&call, Operation::Refund, 0, Some(grant))),
         // The fallback's own grant, or another limiter's.
         (None, _) => call
@@ -303,7 +302,7 @@ impl RemoteKey {
             .policy
             .members
             .iter()
-            .all(|member| member.policy.as_gcra().is_none_or(|gcra| gcra.is_prepaid()));
+            .all(|member| member.policy.0.as_gcra().is_none_or(|gcra| gcra.is_prepaid()));
         let _suspension = (has_burst && actual_permits < grant.get_permits() && self.has_waiters())
             .then(|| Suspension::new(self, 0));
         settle_charge(call, grant, actual_permits)

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use crate::AnyPolicy;
 use crate::algorithm::any::AnyAlgorithm;
 use crate::algorithm::gcra::BucketKind;
+use crate::algorithm::schedule::{END, calendar::Calendar};
 use crate::error::Checked;
 use crate::rate::{YEAR, compute_gcd};
 
@@ -14,6 +15,7 @@ pub const SOURCE: &str = concat!(
     include_str!("script/prelude.lua"),
     include_str!("script/bucket.lua"),
     include_str!("script/window.lua"),
+    include_str!("script/fixed.lua"),
     include_str!("script/batch.lua"),
 );
 
@@ -22,32 +24,68 @@ pub static SCRIPT: LazyLock<::redis::Script> = LazyLock::new(|| ::redis::Script:
 /// 71 years. With today's time added, it is still exact in a double.
 pub const MAX_MICROS: u64 = 1 << 51;
 
+const TOO_LARGE: &str = "the count is too large for Redis";
+
+/// A calendar is sent as this many boundaries, from the one before the current window's.
+const BOUNDARY_COUNT: u64 = 8;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum ScriptKind {
+    Token = 1,
+    Leaky = 2,
+    Bursty = 3,
+    SlidingWindow = 4,
+    FixedWindow = 5,
+}
+
 /// A policy's member in the script's units.
 #[derive(Clone, Copy, PartialEq)]
 pub struct ScriptPolicy {
-    kind: u8,
+    pub kind: ScriptKind,
     /// For a bucket, the length of a microsecond and of a permit. For a window, its count and period.
     units: [f64; 2],
     tolerance: f64,
     queue_capacity: f64,
+    /// A fixed window's calendar, and a checksum of its zone's name.
+    calendar: Option<(&'static Calendar, u16)>,
 }
 
 impl ScriptPolicy {
     pub fn new(policy: &AnyPolicy) -> Checked<Self> {
         let (count, period) =
             (u128::from(policy.get_rate().count), u128::from(policy.get_rate().period));
+        let create_window = |kind, calendar| {
+            let units = [count as f64, period.div_ceil(1_000) as f64];
+            Ok(Self { kind, units, tolerance: 0.0, queue_capacity: 0.0, calendar })
+        };
         let kind = match policy.0 {
             AnyAlgorithm::WarmUp(_) => return Err("Redis cannot hold a warming-up policy"),
-            AnyAlgorithm::SlidingLog(_) => {
-                let units = [count as f64, period.div_ceil(1_000) as f64];
-                return Ok(Self { kind: 4, units, tolerance: 0.0, queue_capacity: 0.0 });
+            AnyAlgorithm::SlidingLog(_) => return create_window(ScriptKind::SlidingWindow, None),
+            AnyAlgorithm::FixedWindow(_) if count > MAX_MICROS.into() => return Err(TOO_LARGE),
+            AnyAlgorithm::FixedWindow(counter) => {
+                let add_checksum = |calendar: &'static Calendar| {
+                    (
+                        calendar,
+                        crc16::State::<crc16::XMODEM>::calculate(
+                            calendar.get_zone_name().as_bytes(),
+                        ),
+                    )
+                };
+                return create_window(
+                    ScriptKind::FixedWindow,
+                    counter.schedule.calendar.map(add_checksum),
+                );
             }
             AnyAlgorithm::Gcra(gcra) => gcra.kind,
         };
         let (kind, tolerance, queue_capacity) = match kind {
-            BucketKind::Token { burst } => (1, u128::from(burst) * period, u64::MAX),
-            BucketKind::Leaky { queue_capacity } => (2, 0, queue_capacity),
-            BucketKind::Bursty { max_stored } => (3, u128::from(max_stored) * count, u64::MAX),
+            BucketKind::Token { burst } => {
+                (ScriptKind::Token, u128::from(burst) * period, u64::MAX)
+            }
+            BucketKind::Leaky { queue_capacity } => (ScriptKind::Leaky, 0, queue_capacity),
+            BucketKind::Bursty { max_stored } => {
+                (ScriptKind::Bursty, u128::from(max_stored) * count, u64::MAX)
+            }
         };
         let common = compute_gcd(count * 1_000, period);
         let [parts, interval, scaled_tolerance] =
@@ -55,27 +93,46 @@ impl ScriptPolicy {
         if tolerance / count > u128::from(50 * YEAR) {
             Err("on Redis, a burst must refill within 50 years")
         } else if parts > MAX_MICROS as f64 {
-            Err("the count is too large for Redis")
+            Err(TOO_LARGE)
         } else {
             // One more permit is at the outlet.
             let queue_capacity = (queue_capacity as f64 + 1.0) * interval;
-            Ok(Self { kind, units: [parts, interval], tolerance: scaled_tolerance, queue_capacity })
+            Ok(Self {
+                kind,
+                units: [parts, interval],
+                tolerance: scaled_tolerance,
+                queue_capacity,
+                calendar: None,
+            })
         }
     }
 
-    pub fn write_policy(&self, bytes: &mut Vec<u8>) {
-        bytes.push(self.kind);
-        push_numbers(bytes, &[self.units[0], self.units[1], self.tolerance, self.queue_capacity]);
+    /// `server_time` is an estimate of the server's clock, in Unix nanoseconds.
+    pub fn write_policy(&self, bytes: &mut Vec<u8>, server_time: u64) {
+        bytes.push(self.kind as u8);
+        push_numbers(bytes, &self.units);
+        let Some((calendar, checksum)) = self.calendar else {
+            return push_numbers(bytes, &[self.tolerance, self.queue_capacity]);
+        };
+        push_numbers(bytes, &[f64::from(checksum) + 1.0, BOUNDARY_COUNT as f64]);
+        let first_index = calendar.get_index(server_time.min(END)).saturating_sub(1);
+        for index in first_index..first_index + BOUNDARY_COUNT {
+            push_numbers(bytes, &[(calendar.get_start(index) / 1_000) as f64]);
+        }
+    }
+
+    fn is_window(&self) -> bool {
+        matches!(self.kind, ScriptKind::SlidingWindow | ScriptKind::FixedWindow)
     }
 
     /// Whether several requests pass in turn exactly when their sum passes.
     pub fn is_additive(&self) -> bool {
-        matches!(self.kind, 1 | 4)
+        self.kind == ScriptKind::Token || self.is_window()
     }
 
     /// How far `permits` lower a receipt.
     pub fn get_receipt_cost(&self, permits: u64) -> f64 {
-        if self.kind == 4 { 0.0 } else { permits as f64 * self.units[1] }
+        if self.is_window() { 0.0 } else { permits as f64 * self.units[1] }
     }
 
     /// What one unit of a receipt of `bits` bits stands for.
@@ -103,7 +160,7 @@ pub struct MemberCall {
     pub permits: u64,
     /// The permits and the repayment time to restore if the key is missing.
     pub debt: [f64; 2],
-    /// For a refund: the permits granted, their due time, the grant's time and its receipt.
+    /// For a settlement: the permits granted, their due time, the grant's time and its receipt.
     pub grant: [f64; 4],
 }
 

@@ -4,6 +4,7 @@
 use super::ThreadCache;
 use crate::algorithm::block::{Block, BlockOutcome, BlockState};
 use crate::algorithm::{Algorithm, Request, Reservation, Times, any::AnyAlgorithm};
+use crate::clock::WallClock;
 use crate::outcome::Denied;
 use crate::state::{AtomicState, ObservedState, UpdateError};
 use crate::sync::const_fn;
@@ -43,6 +44,9 @@ pub trait SinglePolicy: Copy + PartialEq + Send + Sync + 'static {
     type Algorithm: Algorithm + Into<AnyAlgorithm>;
 
     fn get_algorithm(&self) -> &Self::Algorithm;
+
+    /// As [`Algorithm::bind_clock`].
+    fn bind_member(self, get_wall_clock: impl FnOnce() -> WallClock) -> Self;
 
     /// `None` while the thread exits.
     #[cfg(feature = "std")]

@@ -2,7 +2,8 @@
 
 use super::member::{Context, Member, MemberStore};
 use super::{Attempt, MAX_MEMBERS, ReadTime, SinglePolicy};
-use crate::algorithm::{Algorithm, Origin, any::AnyAlgorithm, gcra::Gcra};
+use crate::algorithm::{Algorithm, InlineAlgorithm, Origin, any::AnyAlgorithm};
+use crate::clock::{Clock, Timeline};
 use crate::state::Retired;
 
 /// What a store needs of a policy's type. It keeps [`Policy`](crate::Policy) closed.
@@ -16,9 +17,12 @@ pub trait PolicyLayout: Copy {
 
     /// The algorithm, if the policy's whole state is one word.
     #[inline(always)]
-    fn as_gcra(&self) -> Option<&Gcra> {
+    fn as_inline(&self) -> Option<InlineAlgorithm<'_>> {
         None
     }
+
+    /// The policy for a limiter on this timeline. Every policy that a store is given has been bound.
+    fn bind_timeline(self, timeline: &Timeline<impl Clock>) -> Self;
 
     fn create_members(&self, now: u64, origin: impl Fn(usize) -> Origin) -> Self::Members;
 
@@ -56,6 +60,11 @@ macro_rules! implement_layout {
 
             fn get_member_algorithm(&self, index: usize) -> AnyAlgorithm {
                 [$((*self$(.$select)?.get_algorithm()).into()),+][index]
+            }
+
+            #[inline(always)]
+            fn bind_timeline(self, timeline: &Timeline<impl Clock>) -> Self {
+                ($(self$(.$select)?.bind_member(|| timeline.get_wall_clock())),+)
             }
 
             #[inline]
@@ -102,8 +111,8 @@ macro_rules! implement_layout {
 
 implement_layout!(A, A 0;
     #[inline(always)]
-    fn as_gcra(&self) -> Option<&Gcra> {
-        self.get_algorithm().as_gcra()
+    fn as_inline(&self) -> Option<InlineAlgorithm<'_>> {
+        self.get_algorithm().as_inline()
     }
 );
 implement_layout!((A, B), A 0 .0, B 1 .1;);

@@ -6,8 +6,11 @@ use core::sync::atomic::Ordering::AcqRel;
 use super::generation::StateOf;
 use super::{Attempt, Generation, Generations, ReadTime, SinglePolicy};
 use crate::algorithm::block::BlockOutcome;
-use crate::algorithm::{Algorithm, Change, Decision, Edit, Ledger, Origin, QuotaStatus, ReadyTime};
+use crate::algorithm::{
+    Algorithm, Change, Charge, Decision, Edit, Ledger, Origin, QuotaStatus, ReadyTime,
+};
 use crate::algorithm::{Refund, RefundOutcome, Request, Reservation, Times, retry::DecisionState};
+use crate::outcome::UNKNOWN_RECEIPT;
 use crate::state::{ObservedState, Retired, UpdateError};
 use crate::sync::{AtomicU64, Mutex, const_fn, lock_mutex, lock_mutex_bounded, run_cold};
 #[cfg(feature = "keyed")]
@@ -53,8 +56,13 @@ pub trait Member: Sync {
 
     fn get_status(&self, time: ReadTime) -> Result<QuotaStatus, Retired>;
 
-    /// Counts `permits` down as it charges them.
-    fn add_charge(&self, permits: &Cell<u64>, time: ReadTime) -> Result<(), Retired>;
+    /// Counts `permits` down as it charges them. They are an overrun of `grant`, if there is one.
+    fn add_charge(
+        &self,
+        permits: &Cell<u64>,
+        grant: Option<Refund>,
+        time: ReadTime,
+    ) -> Result<(), Retired>;
 
     /// Returns whether anything was restored.
     fn refund_charge(&self, refund: Refund, context: Context) -> Result<bool, Retired>;
@@ -188,7 +196,7 @@ impl<P: SinglePolicy> MemberStore<P> {
     ) -> Result<T, Retired> {
         let result = self.update_state(time, |Generation { policy, state, .. }, observed| {
             let value = read(policy, state, observed.get_value());
-            if policy.get_algorithm().as_gcra().is_none() {
+            if policy.get_algorithm().as_inline().is_none() {
                 observed.validate_read()?;
             }
             Ok(value)
@@ -216,10 +224,13 @@ impl<P: SinglePolicy> MemberStore<P> {
             let (word, changed_at) =
                 self.generations.migrate_state(Some(policy), Edit::None, context.time)?;
             let sequences = first_sequence..=context.advance_sequence();
-            if !previous.get_algorithm().keeps_grants(policy.get_algorithm()) {
+            let keeps_grants = previous.get_algorithm().keeps_grants(policy.get_algorithm());
+            if !keeps_grants {
                 *min_sequence = sequences.end() + 1;
             }
-            previous.get_algorithm().record_change(ledger, Change { word, changed_at, sequences });
+            previous
+                .get_algorithm()
+                .record_change(ledger, Change { word, changed_at, sequences, keeps_grants });
         }
         Ok(())
     }
@@ -270,17 +281,29 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
         })
     }
 
-    fn add_charge(&self, permits: &Cell<u64>, time: ReadTime) -> Result<(), Retired> {
-        let started_at = time();
+    fn add_charge(
+        &self,
+        permits: &Cell<u64>,
+        grant: Option<Refund>,
+        time: ReadTime,
+    ) -> Result<(), Retired> {
+        let (started_at, Settlements { ledger, min_sequence }) =
+            (time(), &mut *lock_mutex(&self.settlements));
+        let reservation =
+            grant.map(|Refund { reservation, sequence, .. }| match sequence < *min_sequence {
+                // It is another algorithm's receipt.
+                true => Reservation { receipt: UNKNOWN_RECEIPT, ..reservation },
+                false => reservation,
+            });
         while permits.get() > 0 {
             match self.update_state(time, |current @ Generation { policy, state, .. }, observed| {
                 let times = Times { started_at, now: current.read_time(observed, time) };
-                policy.get_algorithm().add_charge(state, observed, times, permits.get())
+                let charge = Charge { permits: permits.get(), reservation };
+                policy.get_algorithm().add_charge(state, observed, times, charge, ledger)
             }) {
                 Ok(charged_permits) => permits.set(permits.get() - charged_permits),
                 Err(UpdateError::NeedsMigration) => {
-                    let _settlements = lock_mutex(&self.settlements);
-                    self.generations.migrate_state(None, Edit::None, time)?;
+                    _ = self.generations.migrate_state(None, Edit::None, time)?
                 }
                 Err(_) => return Err(Retired),
             }
@@ -383,8 +406,7 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
     fn import_ledger(&self, min_sequence: u64, ledger: Option<&BucketLedger>) {
         let settlements = &mut *lock_mutex(&self.settlements);
         settlements.min_sequence = min_sequence;
-        let own: &mut dyn core::any::Any = &mut settlements.ledger;
-        if let Some((ledger, own)) = ledger.zip(own.downcast_mut()) {
+        if let Some((ledger, own)) = ledger.zip(settlements.ledger.as_bucket_ledger()) {
             ledger.clone_into(own);
         }
     }

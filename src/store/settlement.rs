@@ -67,8 +67,11 @@ impl<P: PolicyLayout> Store<P> {
             Adjustment::Charge { grant, uncharged } => {
                 let min_sequence = Some(self.reset_sequence.load(Relaxed));
                 if grant.is_none_or(|grant| self.find_sequence(grant) >= min_sequence) {
-                    for (member, permits) in self.iter_members().zip(uncharged) {
-                        member.add_charge(permits, time)?;
+                    // A grant of no permits has no time of its own.
+                    let grant = grant.filter(|grant| grant.get_permits() > 0);
+                    for (index, member) in self.iter_members().enumerate() {
+                        let own_part = grant.and_then(|grant| self.unpack_grant(index, grant, 0));
+                        member.add_charge(&uncharged[index], own_part, time)?;
                     }
                 }
             }
@@ -125,16 +128,20 @@ impl<P: PolicyLayout> Store<P> {
         returned_permits: u64,
         context: Context,
     ) -> Result<bool, Retired> {
-        let Some(sequence) = self.find_sequence(grant).filter(|_| returned_permits > 0) else {
-            return Ok(false);
-        };
+        match self.unpack_grant(index, grant, returned_permits).filter(|_| returned_permits > 0) {
+            Some(refund) => P::get_member(&self.members, index).refund_charge(refund, context),
+            None => Ok(false),
+        }
+    }
+
+    /// One member's part of `grant`, if this state made it.
+    fn unpack_grant(&self, index: usize, grant: &Grant, returned_permits: u64) -> Option<Refund> {
         // The member's part of the receipt, rounded up to full precision.
         let dropped_bits = RECEIPT_BITS - Self::RECEIPT_BITS;
         let own_bits = grant.get_receipt() >> (Self::RECEIPT_BITS * index as u32);
         let receipt = (own_bits << dropped_bits | ((1 << dropped_bits) - 1)) & UNKNOWN_RECEIPT;
         let reservation = Reservation { due: grant.due, delay: grant.delay, receipt };
-        let granted_permits = grant.get_permits();
-        let refund = Refund { reservation, sequence, granted_permits, returned_permits };
-        P::get_member(&self.members, index).refund_charge(refund, context)
+        let (sequence, granted_permits) = (self.find_sequence(grant)?, grant.get_permits());
+        Some(Refund { reservation, sequence, granted_permits, returned_permits })
     }
 }

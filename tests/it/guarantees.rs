@@ -3,7 +3,9 @@ use std::time::{Duration, Instant};
 
 use atomic_limiter::*;
 
-use crate::support::{HEAP, SettableClock, create_limiter, for_each_policy, millis};
+use crate::support::{
+    HEAP, SettableClock, create_limiter, for_each_policy, is_fixed_window, millis,
+};
 
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
 
@@ -152,7 +154,8 @@ fn decisions_allocate_nothing() {
         clock.advance(millis(9_000));
         let mut context = std::task::Context::from_waker(std::task::Waker::noop());
         assert!(std::pin::pin!(limiter.acquire(1)).poll(&mut context).is_ready());
-        assert_eq!(HEAP.get().0, before, "{policy:?}");
+        // The first reservation for a later window allocates the ledger.
+        assert_eq!(HEAP.get().0, before + u64::from(is_fixed_window::<P>()), "{policy:?}");
     }
     for_each_policy!(Rate::per_second(5), check_policy);
 }

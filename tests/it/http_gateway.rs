@@ -43,6 +43,55 @@ fn overrides_rates_paths_and_cost_apply() {
     }
 }
 
+#[cfg(feature = "calendar")]
+#[test]
+fn daily_quota_of_manual_grants_its_count_in_a_day() {
+    let plans = include_str!("../../docs/http.md").split("## Plans").nth(1).unwrap();
+    let (layer, clock) =
+        create_layer(plans.split("```").nth(1).unwrap().trim_start_matches("toml"));
+    let send_key =
+        |key| send_request(&layer, create_request("GET /api/a", "::1", &[("x-api-key", key)]));
+    // Paris is an hour ahead of the clock.
+    clock.advance(millis(23 * 3_600_000));
+    let mut counts = [0; 2];
+    for _ in 0..86_400 / 100 {
+        for (count, key) in counts.iter_mut().zip(["free", "customer-17"]) {
+            *count += (0..40).filter(|_| send_key(key).status() == 200).count();
+        }
+        clock.advance(millis(99_990));
+    }
+    assert_eq!(counts, [1_000, 20_000]);
+    assert_eq!(send_key("free").headers()["retry-after"], "9");
+    clock.advance(millis(8_640));
+    assert_eq!(send_key("free").status(), 200);
+}
+
+#[cfg(feature = "calendar")]
+#[test]
+fn fixed_window_settings_apply_or_name_cause() {
+    let (layer, clock) = create_layer(
+        "rule=[{path='/**', rate=['5/month', '9/min'], policy='Fixed_Window', time_zone='Asia/Tokyo'}]",
+    );
+    clock.advance(millis(30 * 86_400_000));
+    assert_eq!(send_line(&layer, "GET /").headers()["ratelimit"], r#""/**";r=4;t=54000"#);
+    let (layer, _) = create_layer("rule=[{path='/**', rate=[{rate='1/s', burst=7}, '99/month']}]");
+    assert_eq!(count_granted(&layer, "GET /", &[]), 7);
+    for (settings, cause) in [
+        ("rate='5/day', time_zone='UTC'", "applies to none"),
+        ("rate={rate='5/day', time_zone='UTC'}", "has no time_zone"),
+        ("rate={rate='5/h', policy='fixed-window', time_zone='UTC'}", "one day"),
+        ("rate='5/month', time_zone='Tokio'", "Tokio"),
+        ("rate='5/month', policy='token-bucket'", "months differ"),
+        ("rate='5/month', burst=3", "has no burst"),
+        ("rate=[{rate='5/day', zone='UTC'}]", "\"zone\""),
+        ("rate=[{policy='fixed-window'}]", "rate is missing"),
+    ] {
+        let config = parse_config(&format!("rule=[{{path='/**', {settings}}}]"));
+        let error = RateLimitLayer::from_config(config).unwrap_err().to_string();
+        assert!(error.contains(cause) && error.contains("rule 1"), "{error}");
+    }
+}
+
 #[test]
 fn policy_selector_and_condition_read_request() {
     let [free, pro] = [2, 9].map(|count| TokenBucket::new(Rate::per_hour(count)));

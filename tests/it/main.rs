@@ -6,6 +6,8 @@ mod adapters;
 #[cfg(all(feature = "futures", feature = "keyed", feature = "tokio", feature = "tower"))]
 mod any_limiter;
 mod any_policy;
+#[cfg(all(feature = "calendar", feature = "keyed", feature = "serde"))]
+mod fixed_window;
 mod guarantees;
 mod guava;
 #[cfg(feature = "axum")]

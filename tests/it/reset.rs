@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use atomic_limiter::*;
 
-use crate::support::{Task, create_limiter, for_each_policy, millis, run_tasks};
+use crate::support::{Task, create_limiter, for_each_policy, is_fixed_window, millis, run_tasks};
 
 /// A time since 1970, as a server sends it, mistaken for a delay.
 const EPOCH_DELAY: Duration = Duration::from_secs(1_800_000_000);
@@ -60,6 +60,15 @@ fn reset_serves_waiters_at_once() {
     for_each_policy!(Rate::per_second(10), check_policy);
 }
 
+/// A cost whose charge shows in the status, three times over. A fixed window's stops at its count.
+fn get_overrun<P: Policy>() -> u64 {
+    if is_fixed_window::<P>() { 2 } else { 25 }
+}
+
+fn is_tighter(status: Status, other: Status) -> bool {
+    status.remaining < other.remaining || status.reset_after > other.reset_after
+}
+
 #[test]
 fn grant_from_before_reset_settles_nothing() {
     fn check_policy<P: Policy>(policy: P) {
@@ -76,8 +85,8 @@ fn grant_from_before_reset_settles_nothing() {
                 let status = limit.get_status();
                 limit.settle_grant(grant, actual_permits);
                 assert_eq!(limit.get_status(), status, "{permits} at {actual_permits}: {policy:?}");
-                limit.settle_grant(kept, 25);
-                assert!(limit.get_status().reset_after > status.reset_after, "{policy:?}");
+                limit.settle_grant(kept, get_overrun::<P>());
+                assert!(is_tighter(limit.get_status(), status), "{policy:?}");
             });
         }
     }
@@ -102,8 +111,8 @@ fn empty_grant_settles_on_its_own_limit_only() {
                 assert_eq!(other.get_status(), status, "{policy:?}");
                 for grant in create_grants() {
                     let status = limit.get_status();
-                    limit.settle_grant(grant, 25);
-                    assert!(limit.get_status().reset_after > status.reset_after, "{policy:?}");
+                    limit.settle_grant(grant, get_overrun::<P>());
+                    assert!(is_tighter(limit.get_status(), status), "{policy:?}");
                 }
             });
         }

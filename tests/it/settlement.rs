@@ -2,7 +2,9 @@ use std::time::Duration;
 
 use atomic_limiter::*;
 
-use crate::support::{HEAP, Task, create_limiter, for_each_policy, millis, run_tasks};
+use crate::support::{
+    HEAP, Task, create_limiter, for_each_policy, is_fixed_window, millis, run_tasks,
+};
 
 /// Each task acquires 4,000 permits and later settles at 500. Returns the kept charges' times.
 fn simulate_client<P: Policy>(
@@ -107,7 +109,8 @@ fn overrun_becomes_debt_above_burst() {
         let (limiter, _) = create_limiter(policy);
         limiter.settle_grant(limiter.try_acquire().unwrap(), 100);
         let wait = limiter.try_acquire().unwrap_err().retry_after().unwrap();
-        assert!((9_100..=11_000).contains(&wait.as_millis()), "{wait:?} under {policy:?}");
+        let expected = if is_fixed_window::<P>() { 1_000..=1_000 } else { 9_100..=11_000 };
+        assert!(expected.contains(&wait.as_millis()), "{wait:?} under {policy:?}");
     }
     for_each_policy!(Rate::per_second(10), check_policy);
 }

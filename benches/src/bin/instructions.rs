@@ -152,6 +152,11 @@ const CASES: &[Case] = &[
     ("bursty-refused", |count| repeat_direct(count, SmoothBursty::new(EXHAUSTED_RATE))),
     ("window-granted", |count| repeat_direct(count, WINDOW)),
     ("window-refused", |count| repeat_direct(count, SlidingWindow::new(EXHAUSTED_RATE))),
+    ("fixed-granted", |count| repeat_direct(count, FixedWindow::new(Rate::per_day(1 << 40)))),
+    ("fixed-refused", |count| repeat_direct(count, FixedWindow::new(Rate::per_day(1)))),
+    ("fixed-zone-granted", |count| {
+        repeat_direct(count, FixedWindow::per_month(1 << 40).with_time_zone("Europe/Paris"))
+    }),
     ("warm-up-granted", |count| {
         repeat_direct(count, SmoothWarmingUp::new(UNREACHED_RATE, Duration::from_secs(1)))
     }),

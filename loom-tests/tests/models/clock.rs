@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::sync::atomic::AtomicU64;
 
 use crate::anchor::{Anchor, Sources};
+use crate::wall::{SystemOffset, WallClock};
 
 /// True time, and a counter that runs at this many thousandths of its speed.
 struct Drifting(AtomicU64, u64);
@@ -57,4 +58,44 @@ fn racing_anchors_never_step_back() {
             assert!(first <= second && anchor.read_time(sources) >= second.max(theirs));
         });
     }
+}
+
+const SECOND: u64 = 1_000_000_000;
+
+std::thread_local! {
+    /// The monotonic time, and how far the system's time is ahead of it.
+    static SYSTEM_TIME: std::cell::Cell<(u64, i64)> = const { std::cell::Cell::new((0, 0)) };
+}
+
+fn create_wall_clock() -> WallClock {
+    let system = SystemOffset::new(|| SYSTEM_TIME.get());
+    WallClock { offset: 0, system: Some(Box::leak(Box::new(system))) }
+}
+
+fn read_unix_time(clock: WallClock, now: u64, offset_seconds: u64) -> u64 {
+    SYSTEM_TIME.set((now, (offset_seconds * SECOND).cast_signed()));
+    clock.load_mapping(now).to_unix_time(now)
+}
+
+#[test]
+fn unix_time_follows_step_forward_and_stands_still_after_step_back() {
+    loom::model(|| {
+        let clock = create_wall_clock();
+        let readings = [(1, 1_000), (2, 5_000), (3, 4_000), (500, 4_000), (1_010, 4_000)];
+        let times = readings
+            .map(|(seconds, offset)| read_unix_time(clock, seconds * SECOND, offset) / SECOND);
+        assert_eq!(times, [1_001, 5_002, 5_002, 5_002, 5_010]);
+    });
+}
+
+#[test]
+fn racing_callers_never_see_unix_time_step_back() {
+    loom::model(|| {
+        let clock = create_wall_clock();
+        let before = read_unix_time(clock, SECOND, 5_000);
+        let read_after_step = move || assert!(read_unix_time(clock, 2 * SECOND, 4_000) >= before);
+        let thread = loom::thread::spawn(read_after_step);
+        read_after_step();
+        thread.join().unwrap();
+    });
 }

@@ -39,6 +39,10 @@ impl Clock for ModelClock {
         self.now.load(Relaxed)
     }
 
+    fn get_unix_time(&self) -> Option<Duration> {
+        Some(Duration::from_nanos(self.now.load(Relaxed)))
+    }
+
     fn get_resolution(&self) -> Duration {
         self.resolution
     }

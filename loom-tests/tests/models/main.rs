@@ -9,8 +9,11 @@ mod policies;
 mod sharded;
 mod untimed;
 mod waiting;
+#[path = "../../../src/clock/wall.rs"]
+#[allow(dead_code)]
+mod wall;
 
-/// What `anchor` imports.
+/// What `anchor` and `wall` import.
 mod sync {
     pub use loom::sync::atomic::AtomicU64;
 

@@ -2,8 +2,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use under_loom::{
-    LeakyBucket, Limiter, ManualClock, Rate, SlidingWindow, SmoothBursty, SmoothWarmingUp,
-    TokenBucket,
+    FixedWindow, LeakyBucket, Limiter, ManualClock, Rate, SlidingWindow, SmoothBursty,
+    SmoothWarmingUp, TokenBucket,
 };
 
 use crate::harness::Op::{self, *};
@@ -71,6 +71,7 @@ for_each_policy! {
     bursty: SmoothBursty::new(Rate::per_second(2)), Acquire(1);
     // With a second grant here, the schedules are too many to finish.
     warming_up: create_warming(Rate::per_second(2)), Available;
+    fixed: FixedWindow::new(Rate::per_second(2)), Acquire(1);
     ring_of_1: SlidingWindow::new(Rate::per_second(1)), Acquire(1);
     ring_of_2: SlidingWindow::new(Rate::per_second(2)), Acquire(1);
     ring_of_3: SlidingWindow::new(Rate::per_second(3)), Acquire(1);

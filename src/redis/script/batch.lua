@@ -2,13 +2,23 @@
 local RESERVE, STATUS, CHARGE, REFUND, PAUSE, RESET, RESERVE_RUN = 1, 2, 3, 4, 5, 6, 7
 local REFUSED, WAS_LOST, HAS_OTHER_POLICY = 1, 2, 4
 
-local policies, encoded_policies = {}, ARGV[3]
-for offset = 1, #encoded_policies, 33 do
-  local kind, first, second, tolerance, queue_capacity = unpack_struct('<Bdddd', encoded_policies, offset)
-  policies[#policies + 1] = {
-    kind = kind, parts = first, interval = second, tolerance = tolerance, queue_capacity = queue_capacity,
-    count = first, period = second, algorithm = kind == WINDOW and window or bucket,
-  }
+local policies, encoded_policies, policy_offset = {}, ARGV[3], 1
+while policy_offset <= #encoded_policies do
+  local kind, first, second, third, fourth
+  kind, first, second, third, fourth, policy_offset = unpack_struct('<Bdddd', encoded_policies, policy_offset)
+  local policy
+  if kind == FIXED then
+    -- Without a calendar, windows count from the epoch.
+    policy = { kind = kind, count = first, period = second, zone = third, boundaries = { 0 }, algorithm = fixed }
+    for index = 1, fourth do
+      policy.boundaries[index], policy_offset = unpack_struct('<d', encoded_policies, policy_offset)
+    end
+  elseif kind == WINDOW then
+    policy = { kind = kind, count = first, period = second, algorithm = window }
+  else
+    policy = { kind = kind, parts = first, interval = second, tolerance = third, queue_capacity = fourth, algorithm = bucket }
+  end
+  policies[#policies + 1] = policy
 end
 
 local states, replies, reply_count = {}, { pack('<d', now) }, 1
@@ -38,6 +48,8 @@ while offset <= #calls do
       if state.policy ~= policy or state.is_untrimmed then
         window.change_policy(state, policy, keeps_policy)
       end
+    elseif policy.kind == FIXED then
+      fixed.change_policy(state, policy, keeps_policy)
     elseif state.policy ~= policy then
       flags = keeps_policy and HAS_OTHER_POLICY or 0
       if operation == STATUS then
@@ -58,10 +70,11 @@ while offset <= #calls do
       algorithm.restore_debt(state, debt_permits, debt_repaid_at)
       state.exists, state.is_dirty, flags = true, true, flags + WAS_LOST
     end
-    local own_wait = 0
-    if operation == REFUND then
-      local granted, due, granted_at, unused
+    local own_wait, granted, due, granted_at, unused = 0
+    if operation == REFUND or operation == CHARGE then
       granted, due, granted_at, unused, offset = unpack_struct('<dddd', calls, offset)
+    end
+    if operation == REFUND then
       if state.exists and granted_at >= state.created_at then
         -- The caller has decoded the receipt under its own policy.
         algorithm.refund_charge(state, permits, granted, due, granted_at, state.policy == policy and unused or math.huge)
@@ -75,9 +88,9 @@ while offset <= #calls do
       wait = max(wait, own_wait, state.paused_until - now)
       is_granted = is_granted and is_admitted
     elseif operation == CHARGE then
-      -- `max_wait` is when the grant was made. Only a reset leaves a fraction in `created_at`.
-      if max_wait >= state.created_at or state.created_at % 1 == 0 then
-        algorithm.add_charge(state, permits)
+      -- Only a reset leaves a fraction in `created_at`.
+      if granted_at >= state.created_at or state.created_at % 1 == 0 then
+        algorithm.add_charge(state, permits, granted > 0 and due or 0)
         state.exists, state.is_dirty = true, true
       end
     elseif operation == PAUSE then

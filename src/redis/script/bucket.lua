@@ -178,11 +178,6 @@ function bucket.save_state(state)
   if state.ledger ~= '' then
     value = value .. state.ledger
   end
-  if state.is_new then
-    -- MGET does not tell a missing key from one of another type.
-    state.is_foreign = not call('SET', state.key, value, 'PX', format_ttl(expires_at), 'NX')
-  else
-    call('SET', state.key, value, 'PX', format_ttl(expires_at))
-  end
+  write_string(state, value, expires_at)
 end
 

@@ -5,13 +5,16 @@ use std::time::Duration;
 
 use atomic_limiter::redis::{RedisLimiter, RedisPolicy, Server};
 use atomic_limiter::{
-    Clock, Denied, Grant, KeyedLimiter, LeakyBucket, ManualClock, Rate, SlidingWindow,
+    Clock, Denied, FixedWindow, Grant, KeyedLimiter, LeakyBucket, ManualClock, Rate, SlidingWindow,
     SmoothBursty, TokenBucket,
 };
 use redis::aio::{ConnectionLike, MultiplexedConnection};
 use redis::{Arg, Cmd, Pipeline, RedisFuture, Value};
 
 use super::server::Node;
+
+/// 2027-03-05, some days before daylight saving time starts in New York.
+const START_SECONDS: u64 = 1_804_240_007;
 
 /// Runs the shipped script with `TIME` answered by a manual clock, and no expiry.
 #[derive(Clone)]
@@ -32,7 +35,7 @@ impl ConnectionLike for ManualTimeConnection {
                    local reply = real.call(name, ...)
                    if name == 'SET' or name == 'PEXPIRE' then real.call('PERSIST', (...)) end
                    return reply end }} ",
-                1_800_000_000 + micros / 1_000_000,
+                START_SECONDS + micros / 1_000_000,
                 micros % 1_000_000,
             );
             rewritten = redis::cmd("EVAL");
@@ -57,7 +60,8 @@ impl ConnectionLike for ManualTimeConnection {
 
 /// Runs every operation on both, under any of `policies`.
 async fn compare_policies<P: RedisPolicy>(node: &Node, policies: &[P], rate: Rate) {
-    let clock = ManualClock::new();
+    let clock =
+        ManualClock::with_system_time(std::time::UNIX_EPOCH + Duration::from_secs(START_SECONDS));
     let connection = ManualTimeConnection(
         node.create_client().get_multiplexed_async_connection().await.unwrap(),
         clock.clone(),
@@ -161,10 +165,29 @@ async fn script_agrees_with_algorithms_to_the_microsecond() {
         compare_policies(&node, &[LeakyBucket::new(rate).with_queue(3)], rate).await;
         compare_policies(&node, &[SlidingWindow::new(rate)], rate).await;
         compare_policies(&node, &[rate, doubled].map(TokenBucket::new), rate).await;
+        compare_policies(&node, &[FixedWindow::new(rate)], rate).await;
+        compare_policies(&node, &[rate, doubled].map(FixedWindow::new), rate).await;
     }
     let [fast, even, slow] = [600_000_000, 8, 4].map(Rate::per_second);
     compare_policies(&node, &[TokenBucket::new(fast)], fast).await;
     compare_policies(&node, &[even, slow].map(SmoothBursty::new), even).await;
     compare_policies(&node, &[even, slow].map(SlidingWindow::new), even).await;
     compare_policies(&node, &[(TokenBucket::new(slow), SlidingWindow::new(even))], even).await;
+    compare_policies(&node, &[(FixedWindow::new(slow), SlidingWindow::new(even))], even).await;
+    compare_policies(
+        &node,
+        &[slow, Rate::new(6, Duration::from_millis(1_300))].map(FixedWindow::new),
+        slow,
+    )
+    .await;
+    #[cfg(feature = "calendar")]
+    {
+        let daily = FixedWindow::new(Rate::per_day(9));
+        let [new_york, tokyo] =
+            ["America/New_York", "Asia/Tokyo"].map(|zone| daily.with_time_zone(zone));
+        compare_policies(&node, &[new_york], daily.get_rate()).await;
+        compare_policies(&node, &[new_york, tokyo, daily], daily.get_rate()).await;
+        let monthly = FixedWindow::per_month(20).with_time_zone("Europe/Paris");
+        compare_policies(&node, &[monthly], monthly.get_rate()).await;
+    }
 }

@@ -19,12 +19,17 @@ pub fn create_limiter<P: Policy>(policy: P) -> (Limiter<P, ManualClock>, ManualC
     (Limiter::with_clock(policy, clock.clone()), clock)
 }
 
+pub fn is_fixed_window<P: Policy>() -> bool {
+    std::any::TypeId::of::<P>() == std::any::TypeId::of::<atomic_limiter::FixedWindow>()
+}
+
 /// Calls a generic function with every kind of policy at `$rate`.
 macro_rules! for_each_policy {
     ($rate:expr, $check:ident) => {{
         use atomic_limiter::*;
         $check(TokenBucket::new($rate));
         $check(SlidingWindow::new($rate));
+        $check(FixedWindow::new($rate));
         $check(LeakyBucket::new($rate));
         $check(SmoothBursty::new($rate));
         $check(SmoothWarmingUp::new($rate, std::time::Duration::from_secs(2)));
