@@ -1,10 +1,14 @@
 //! An axum service behind the layer. It reloads its config file on SIGHUP, and serves `/metrics`.
+//! Given a state file, it restores its clients' state on start, and saves it every 10 s and on shutdown.
 //!
-//! `cargo run --release --all-features --example server -- [CONFIG.toml] [ADDR]`
+//! `cargo run --release --all-features --example server -- [CONFIG.toml] [ADDR] [STATE.json]`
 
 use std::error::Error;
+use std::io::Write;
 use std::net::SocketAddr;
 use std::process::ExitCode;
+use std::sync::mpsc;
+use std::time::Duration;
 
 use atomic_limiter::http::{Config, RateLimitLayer};
 use axum::Router;
@@ -39,11 +43,57 @@ fn reload_on_hangup(layer: RateLimitLayer, file: Option<String>) -> std::io::Res
     Ok(())
 }
 
+fn restore_state(layer: &RateLimitLayer, path: &str) -> Result<(), Box<dyn Error>> {
+    if std::fs::exists(path)? {
+        layer.restore_snapshot(serde_json::from_slice(&std::fs::read(path)?)?)?;
+    }
+    Ok(())
+}
+
+/// The rename is atomic, so a crash leaves the old file or the new one.
+fn save_state(layer: &RateLimitLayer, path: &str) -> std::io::Result<()> {
+    let temporary_path = format!("{path}.tmp");
+    let mut file = std::fs::File::create(&temporary_path)?;
+    file.write_all(&serde_json::to_vec(&layer.create_snapshot())?)?;
+    file.sync_all()?;
+    std::fs::rename(temporary_path, path)
+}
+
+/// Saves once more, and ends, when the sender of `shutdown` is dropped.
+fn save_periodically(
+    layer: &RateLimitLayer,
+    path: &str,
+    shutdown: &mpsc::Receiver<()>,
+) -> Result<(), String> {
+    let save = || save_state(layer, path).map_err(|error| format!("{path}: {error}"));
+    while shutdown.recv_timeout(Duration::from_secs(10)) == Err(mpsc::RecvTimeoutError::Timeout) {
+        save().unwrap_or_else(|error| eprintln!("not saved: {error}"));
+    }
+    save()
+}
+
+fn listen_for_shutdown() -> std::io::Result<impl Future<Output = ()>> {
+    #[cfg(unix)]
+    let mut terminate_signals =
+        tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
+    Ok(async move {
+        #[cfg(unix)]
+        tokio::select! { _ = tokio::signal::ctrl_c() => {}, _ = terminate_signals.recv() => {} }
+        #[cfg(not(unix))]
+        let _ = tokio::signal::ctrl_c().await;
+    })
+}
+
 async fn run_server() -> Result<(), Box<dyn Error>> {
+    let (state_files, arguments): (Vec<_>, Vec<_>) =
+        std::env::args().skip(1).partition(|text| text.to_lowercase().ends_with(".json"));
     let (addresses, files): (Vec<_>, Vec<_>) =
-        std::env::args().skip(1).partition(|text| text.parse::<SocketAddr>().is_ok());
+        arguments.into_iter().partition(|text| text.parse::<SocketAddr>().is_ok());
     let prometheus = metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder()?;
     let layer = RateLimitLayer::from_config(read_config(files.first())?)?;
+    for path in &state_files {
+        restore_state(&layer, path).map_err(|error| format!("{path}: {error}"))?;
+    }
     #[cfg(unix)]
     reload_on_hangup(layer.clone(), files.first().cloned())?;
 
@@ -51,7 +101,7 @@ async fn run_server() -> Result<(), Box<dyn Error>> {
     let exporter = prometheus.clone();
     tokio::spawn(async move {
         loop {
-            tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+            tokio::time::sleep(Duration::from_secs(5)).await;
             exporter.run_upkeep();
         }
     });
@@ -70,15 +120,22 @@ async fn run_server() -> Result<(), Box<dyn Error>> {
             }),
         )
         .route("/health", get(async || "ok\n"))
-        .layer(layer)
+        .layer(layer.clone())
         .route("/metrics", get(render_metrics));
 
     let address = addresses.first().or(files.get(1)).map_or("127.0.0.1:3000", String::as_str);
     let listener = tokio::net::TcpListener::bind(address)
         .await
         .map_err(|error| format!("{address}: {error}"))?;
+    let ((sender, receiver), shutdown) = (mpsc::channel(), listen_for_shutdown()?);
+    let saver = std::thread::spawn(move || {
+        state_files.first().map_or(Ok(()), |path| save_periodically(&layer, path, &receiver))
+    });
     println!("listening on {}", listener.local_addr()?);
-    Ok(axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?)
+    let service = app.into_make_service_with_connect_info::<SocketAddr>();
+    axum::serve(listener, service).with_graceful_shutdown(shutdown).await?;
+    drop(sender);
+    Ok(saver.join().expect("saving does not panic")?)
 }
 
 #[tokio::main]

@@ -1,7 +1,7 @@
 use alloc::string::{String, ToString};
 use core::fmt;
 
-/// A rate, policy or configuration that cannot be used. The message names the value and the cause.
+/// A rate, policy, configuration or snapshot that cannot be used. The message names the value and the cause.
 ///
 /// ```
 /// use atomic_limiter::Rate;

@@ -27,7 +27,7 @@
 //! | `std` (default) | the system's clocks, waiting, `set_policy`, `reset`, `AnyLimiter`, `ShardedLimiter` and `try_acquire_all`; without it the crate is `no_std` |
 //! | `tokio` | the timer for `acquire().await`, `TokioClock`, and async `adapter::ThrottledIo` |
 //! | `keyed` | `KeyedLimiter`: a limit per key, in bounded memory |
-//! | `serde` | reading and writing rates and policies |
+//! | `serde` | reading and writing rates and policies and, with `std`, a `Snapshot` of a limiter's state |
 //! | `calendar` | a `FixedWindow` of days, weeks or months in a time zone |
 //! | `futures` | `adapter::ThrottledStream` and `adapter::ThrottledSink` |
 //! | `tower` | `adapter::ThrottleLayer`, for clients |
@@ -59,6 +59,9 @@ mod store;
 
 mod policy;
 
+#[cfg(all(feature = "serde", feature = "std"))]
+mod snapshot;
+
 #[cfg(feature = "std")]
 mod wait;
 
@@ -79,6 +82,8 @@ pub mod http;
 pub use clock::TokioClock;
 pub use clock::{Clock, DefaultClock, ManualClock};
 pub use error::ConfigError;
+#[cfg(all(feature = "keyed", feature = "serde"))]
+pub use keyed::KeyedSnapshot;
 #[cfg(feature = "keyed")]
 pub use keyed::{KeyHandle, KeyHasher, KeyedLimiter, OwnedKeyHandle};
 pub use limiter::{Lease, Limiter};
@@ -88,6 +93,8 @@ pub use policy::{
     SmoothWarmingUp, TokenBucket,
 };
 pub use rate::Rate;
+#[cfg(all(feature = "serde", feature = "std"))]
+pub use snapshot::Snapshot;
 #[cfg(feature = "std")]
 pub use {
     clock::{StdClock, Timer},

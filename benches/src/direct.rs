@@ -189,6 +189,13 @@ pub fn time_window(report: &mut Report) {
         time_shared("its own type", 1, true, || keep_result(typed.try_acquire())),
     ];
     report.add_row("`AnyPolicy`, window of 50000, 1 thr.", contenders);
+    let changed = &Limiter::new(SlidingWindow::new(EXHAUSTED_RATE));
+    changed.set_policy(policy);
+    let contenders = vec![
+        time_shared("", 1, true, || keep_result(changed.try_acquire())),
+        time_shared("a new one", 1, true, || keep_result(typed.try_acquire())),
+    ];
+    report.add_row("After `set_policy`, window of 50000, 1 thr.", contenders);
     let rate = rate(4_000_000, 400_000);
     let (ours, mutex, pause) =
         (Limiter::new(SlidingWindow::new(rate)), MutexRing::new(rate), Duration::from_micros(600));

@@ -8,6 +8,7 @@ mod interfaces;
 mod keyed;
 mod redis;
 mod server;
+mod snapshots;
 mod waiting;
 
 use benches::harness::Report;
@@ -23,6 +24,7 @@ const SECTIONS: &[Section] = &[
     ("waiting", waiting::time_waiting),
     ("keys", keyed::time_keys),
     ("memory", keyed::measure_memory),
+    ("snapshots", snapshots::time_snapshots),
     ("http", http::time_http),
     ("server", server::time_server),
     ("redis", redis::time_redis),

@@ -3,6 +3,7 @@
 use super::fixed_window::{WindowCounter, WindowLedger};
 use super::gcra::Gcra;
 use super::ledger::BucketLedger;
+use super::saved::SavedState;
 use super::sliding_log::{Pool, SlidingLog};
 use super::warm_up::{WarmUp, WarmUpState};
 use super::{
@@ -218,6 +219,15 @@ impl Algorithm for AnyAlgorithm {
 
     fn get_balance(&self, state: &AnyState, word: u64, now: u64) -> Balance {
         dispatch!(self, state, |algorithm, state| algorithm.get_balance(state, word, now))
+    }
+
+    fn save_state(
+        &self,
+        state: &AnyState,
+        observed: &ObservedState<'_>,
+        now: u64,
+    ) -> Result<SavedState, UpdateError> {
+        dispatch!(self, state, |algorithm, state| algorithm.save_state(state, observed, now))
     }
 
     fn migrate_state(

@@ -2,15 +2,23 @@
 
 use super::gcra::{BucketKind, Gcra};
 use super::ledger::BucketLedger;
+use super::saved::{SavedState, get_time_left};
 use super::scale::LAST_POSITION;
 use super::{
-    Algorithm, Balance, Change, Charge, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime,
-    Refund, RefundOutcome, Request, Reservation, Times,
+    Algorithm, Balance, Change, Charge, Debt, Decision, Edit, OTHER_ALGORITHM, Origin, QuotaStatus,
+    ReadyTime, Refund, RefundOutcome, Request, Reservation, Times,
 };
 use crate::outcome::{Denied, NEVER};
 use crate::state::{ObservedState, UpdateError};
 
 impl Gcra {
+    pub(super) fn save_word(&self, word: u64, now: u64) -> SavedState {
+        SavedState::Bucket {
+            backlog: get_time_left(word, self.get_position(now)),
+            permit_cost: self.scale.interval,
+        }
+    }
+
     /// A request that does not fit now, or that must not fall due now.
     #[inline(never)]
     fn reserve_later(
@@ -64,6 +72,14 @@ impl Algorithm for Gcra {
             (Origin::Limiter, _) => 0,
             (Origin::Key(debt), _) => self.get_initial_arrival_time(now, debt),
             (Origin::Conversion { balance, .. }, _) => self.convert_balance(balance),
+            (Origin::Saved { state, .. }, _) => {
+                let SavedState::Bucket { backlog, permit_cost } = *state else {
+                    unreachable!("{OTHER_ALGORITHM}")
+                };
+                let backlog = (u128::from(backlog) * u128::from(self.scale.interval))
+                    .div_ceil(permit_cost.into());
+                (backlog + u128::from(self.get_position(now))).min(LAST_POSITION.into()) as u64
+            }
         };
         (arrival_time, ())
     }
@@ -166,6 +182,15 @@ impl Algorithm for Gcra {
 
     fn get_balance(&self, _: &(), word: u64, now: u64) -> Balance {
         self.compute_balance(word, now)
+    }
+
+    fn save_state(
+        &self,
+        _: &(),
+        observed: &ObservedState<'_>,
+        now: u64,
+    ) -> Result<SavedState, UpdateError> {
+        Ok(self.save_word(observed.get_value(), now))
     }
 
     fn migrate_state(&self, _: &(), word: u64, now: u64, next: &Self, _: Edit) -> (u64, ()) {

@@ -9,10 +9,12 @@
 
 use alloc::vec::Vec;
 
+use super::saved::SavedState;
 use super::schedule::{END, Schedule};
 use super::{
-    Algorithm, Balance, Change, Charge, Debt, Decision, Edit, InlineAlgorithm, Ledger, Origin,
-    QuotaStatus, ReadyTime, Refund, RefundOutcome, Request, Reservation, Times,
+    Algorithm, Balance, Change, Charge, Debt, Decision, Edit, InlineAlgorithm, Ledger,
+    OTHER_ALGORITHM, Origin, QuotaStatus, ReadyTime, Refund, RefundOutcome, Request, Reservation,
+    Times,
 };
 use crate::clock::{UnixMapping, WallClock};
 use crate::error::Checked;
@@ -140,6 +142,12 @@ impl WindowCounter {
         self.get_start_time(mapping, index.saturating_add(window_count))
     }
 
+    pub(super) fn save_word(&self, word: u64, _: u64) -> SavedState {
+        let (index, used) = self.unpack_word(word);
+        let [start, end] = [index, index + 1].map(|index| self.schedule.get_start(index));
+        SavedState::FixedWindow { unix_time: start.midpoint(end).min(END), used }
+    }
+
     /// A request that may wait, or whose limit is closed by a reservation.
     #[inline(never)]
     fn reserve_later(
@@ -230,6 +238,12 @@ impl Algorithm for WindowCounter {
             }
             Origin::Conversion { balance: Balance { permits, at, .. }, .. } => {
                 (at, self.rate.count.saturating_sub(permits))
+            }
+            Origin::Saved { state, .. } => {
+                let SavedState::FixedWindow { unix_time, used } = *state else {
+                    unreachable!("{OTHER_ALGORITHM}")
+                };
+                return (self.pack_word(self.schedule.get_index(unix_time.min(END)), used), ());
             }
             Origin::Limiter | Origin::Key(_) => return (0, ()),
         };
@@ -353,6 +367,15 @@ impl Algorithm for WindowCounter {
         let (index, used_permits) = self.unpack_word(word.max(self.get_position(now)));
         let at = self.get_start_time(mapping, index).max(now);
         Balance { permits: count.saturating_sub(used_permits), at, used_permits }
+    }
+
+    fn save_state(
+        &self,
+        _: &(),
+        observed: &ObservedState<'_>,
+        now: u64,
+    ) -> Result<SavedState, UpdateError> {
+        Ok(self.save_word(observed.get_value(), now))
     }
 
     /// The permits that are used stay used, in the window that then holds them.

@@ -3,6 +3,7 @@
 use super::fixed_window::WindowCounter;
 use super::gcra::Gcra;
 use super::retry::DecisionState;
+use super::saved::SavedState;
 use super::{Algorithm, Debt, Decision, Edit, Origin, QuotaStatus, Request, Times};
 use crate::state::{AtomicState, ObservedState, UpdateError};
 
@@ -73,6 +74,17 @@ impl InlineAlgorithm<'_> {
     /// The highest word that has recovered by `time`.
     pub fn get_position(self, time: u64) -> u64 {
         dispatch!(self, |algorithm| algorithm.get_position(time))
+    }
+
+    pub fn save_word(self, word: u64, now: u64) -> SavedState {
+        dispatch!(self, |algorithm| algorithm.save_word(word, now))
+    }
+
+    pub fn add_saved_state(self, word: u64, now: u64, saved: &SavedState) -> u64 {
+        self.create_word(
+            now,
+            Origin::Saved { state: &self.save_word(word, now).merge_with(saved), is_key: true },
+        )
     }
 
     pub fn convert_word(self, word: u64, now: u64, next: Self) -> u64 {

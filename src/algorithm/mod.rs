@@ -15,6 +15,7 @@ pub mod gcra;
 mod inline;
 pub mod ledger;
 pub mod retry;
+pub mod saved;
 mod scale;
 pub mod schedule;
 pub mod sliding_log;
@@ -24,6 +25,7 @@ use core::ops::RangeInclusive;
 use core::time::Duration;
 
 pub use inline::InlineAlgorithm;
+use saved::SavedState;
 
 use crate::clock::WallClock;
 use crate::outcome::{Denied, NEVER, Status, UNTIMED};
@@ -268,18 +270,23 @@ pub struct Balance {
 
 /// What a new state starts from.
 #[derive(Clone, Copy)]
-pub enum Origin {
+pub enum Origin<'a> {
     /// A limiter that is created now, with all the memory that it will need.
     Limiter,
     /// A key that has been idle but for this debt, and takes memory as it needs it.
     Key(Debt),
     /// A limiter or a key that had another algorithm.
     Conversion { balance: Balance, is_key: bool },
+    /// A limiter or a key with this state, which is of the same algorithm and counts from now.
+    Saved { state: &'a SavedState, is_key: bool },
 }
 
-impl Origin {
+impl Origin<'_> {
     pub const fn is_key(&self) -> bool {
-        matches!(self, Self::Key(_) | Self::Conversion { is_key: true, .. })
+        matches!(
+            self,
+            Self::Key(_) | Self::Conversion { is_key: true, .. } | Self::Saved { is_key: true, .. }
+        )
     }
 }
 
@@ -374,6 +381,14 @@ pub trait Algorithm: Copy + Send + Sync + 'static {
 
     fn get_balance(&self, state: &Self::State, word: u64, now: u64) -> Balance;
 
+    /// The state, with times that count from `now`. The caller holds the settlement lock.
+    fn save_state(
+        &self,
+        state: &Self::State,
+        observed: &ObservedState<'_>,
+        now: u64,
+    ) -> Result<SavedState, UpdateError>;
+
     /// Builds what the retired `state` amounts to under `next`. Any number of threads may do so.
     fn migrate_state(
         &self,
@@ -436,6 +451,8 @@ impl Times {
         Self { started_at: now, now }
     }
 }
+
+const OTHER_ALGORITHM: &str = "a saved state is checked against its algorithm";
 
 /// `amount * to / from`, rounded down and saturating.
 fn rescale_amount(amount: u64, from: u64, to: u64) -> u64 {

@@ -11,12 +11,14 @@
 //! | `pool.rs` | how batches are appended without a lock, and searched |
 //! | `refund.rs`, `credits.rs` | how permits are removed in place |
 //! | `migration.rs` | the pool's successor after any other change |
+//! | `saved.rs` | how a pool is copied while it is in use |
 
 mod credits;
 mod layout;
 mod migration;
 mod pool;
 mod refund;
+mod saved;
 
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -24,6 +26,7 @@ pub use layout::MAX_COUNT;
 use pool::Batch;
 pub use pool::Pool;
 
+use super::saved::SavedState;
 use super::{
     Algorithm, Balance, Charge, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime, Refund,
     RefundOutcome, Request, Reservation, Times,
@@ -44,6 +47,7 @@ impl Algorithm for SlidingLog {
     fn create_state(&self, now: u64, origin: Origin) -> (u64, Pool) {
         match origin {
             Origin::Conversion { balance, is_key } => self.convert_balance(balance, now, is_key),
+            Origin::Saved { state, is_key } => self.restore_pool(state, now, is_key),
             Origin::Key(Debt { permits: permits @ 1.., repaid_at }) if repaid_at > now => {
                 let batch = Batch { permits: permits.min(self.rate.count), expires_at: repaid_at };
                 Pool::new(self.rate, now, &[batch], true)
@@ -167,6 +171,15 @@ impl Algorithm for SlidingLog {
         let last_due = reset_at.saturating_sub(self.rate.period + pool.layout.tick - 1);
         let at = if remaining == 0 { last_due.max(now) } else { now };
         Balance { permits: remaining, at, used_permits: limit - remaining }
+    }
+
+    fn save_state(
+        &self,
+        pool: &Pool,
+        observed: &ObservedState<'_>,
+        now: u64,
+    ) -> Result<SavedState, UpdateError> {
+        pool.save_batches(observed, now)
     }
 
     fn migrate_state(

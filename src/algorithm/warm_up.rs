@@ -11,10 +11,11 @@
 
 use core::sync::atomic::Ordering::{AcqRel, Acquire};
 
+use super::saved::{SavedState, get_time_left};
 use super::scale::FixedPoint;
 use super::{
-    Algorithm, Balance, Charge, Debt, Decision, Edit, HORIZON, Origin, QuotaStatus, ReadyTime,
-    Refund, RefundOutcome, Request, Reservation, Times, rescale_amount,
+    Algorithm, Balance, Charge, Debt, Decision, Edit, HORIZON, OTHER_ALGORITHM, Origin,
+    QuotaStatus, ReadyTime, Refund, RefundOutcome, Request, Reservation, Times, rescale_amount,
 };
 use crate::outcome::NEVER;
 use crate::rate::Rate;
@@ -325,10 +326,20 @@ impl Algorithm for WarmUp {
         false
     }
 
-    fn create_state(&self, _: u64, origin: Origin) -> (u64, WarmUpState) {
+    fn create_state(&self, now: u64, origin: Origin) -> (u64, WarmUpState) {
         let start = match origin {
             Origin::Limiter => 0,
             Origin::Key(debt) => debt.repaid_at,
+            Origin::Saved { state, .. } => {
+                let SavedState::WarmUp { free_in, warmth } = *state else {
+                    unreachable!("{OTHER_ALGORITHM}")
+                };
+                return WarmUpState::new(
+                    now.saturating_add(free_in).min(END + 1),
+                    warmth.min(self.max_warmth),
+                    0,
+                );
+            }
             Origin::Conversion { balance, .. } => balance
                 .at
                 .saturating_add(self.interval.multiply_by(u64::from(balance.permits == 0))),
@@ -442,6 +453,22 @@ impl Algorithm for WarmUp {
     fn get_balance(&self, state: &WarmUpState, word: u64, now: u64) -> Balance {
         let free_at = self.get_free_time(state.load_period(word));
         Balance { permits: 1, at: free_at.max(now), used_permits: u64::from(free_at > now) }
+    }
+
+    fn save_state(
+        &self,
+        state: &WarmUpState,
+        observed: &ObservedState<'_>,
+        now: u64,
+    ) -> Result<SavedState, UpdateError> {
+        // Without the mark of a refusal, which only keeps it warmer.
+        let (word, period) =
+            (observed.get_value() & !REFUSED, state.load_period(observed.get_value()));
+        observed.validate_read()?;
+        let free_at = self.get_free_time(period);
+        let BusyPeriod { start, warmth, .. } =
+            self.get_next_period(period, word, free_at, free_at.max(now));
+        Ok(SavedState::WarmUp { free_in: get_time_left(start, now), warmth })
     }
 
     /// As in Guava, the next free time and the share of warmth stay.

@@ -1,13 +1,12 @@
 //! A rule's state, which outlives reloads: a keyed limit for each of its rates.
 
-use std::hash::BuildHasher;
 use std::sync::{Arc, OnceLock};
 
 use super::fields::HeaderTemplate;
 use super::telemetry::RuleTelemetry;
 use super::timer::RuleClock;
 use crate::algorithm::QuotaStatus;
-use crate::keyed::{KeyHandle, KeyHasher, KeyedLimiter};
+use crate::keyed::{KeyHandle, KeyedLimiter};
 use crate::limiter::limit::Limit;
 use crate::outcome::Denied;
 use crate::policy::AnyPolicy;
@@ -42,6 +41,13 @@ pub(super) struct ClientKey {
     pub remote: Option<Box<str>>,
 }
 
+/// A digest that is the same in every process, and so is part of a snapshot's format. Its first
+/// byte is that of a multicast address, so it is no client's address.
+#[inline]
+pub(super) fn compute_text_key(text: &[u8]) -> u128 {
+    siphasher::sip128::SipHasher13::new().hash(text).as_u128() | 0xFF << 120
+}
+
 type Keyed = KeyedLimiter<u128, AnyPolicy, RuleClock>;
 pub(super) type MemberHandle<'a> = KeyHandle<'a, u128, u128, AnyPolicy, RuleClock>;
 
@@ -60,8 +66,6 @@ pub(super) struct RuleState {
     pub is_global: bool,
     clock: RuleClock,
     max_keys: std::sync::Mutex<Option<usize>>,
-    /// Randomly keyed, so nobody can aim a digest at an address or at another digest.
-    digest_hashers: [KeyHasher; 2],
     #[cfg(feature = "redis")]
     pub redis: Option<(Server, KeyNaming)>,
 }
@@ -74,7 +78,6 @@ impl RuleState {
             is_global,
             clock,
             max_keys: Default::default(),
-            digest_hashers: Default::default(),
             #[cfg(feature = "redis")]
             redis: None,
         }
@@ -160,11 +163,19 @@ impl RuleState {
     }
 
     fn iter_limiters(&self) -> impl Iterator<Item = &Keyed> {
-        self.members.iter().filter_map(|member| member.local.get().map(Box::as_ref))
+        self.iter_indexed_limiters().map(|(_, limiter)| limiter)
+    }
+
+    /// With the index of each one's rate.
+    pub fn iter_indexed_limiters(&self) -> impl Iterator<Item = (usize, &Keyed)> {
+        self.members
+            .iter()
+            .enumerate()
+            .filter_map(|(index, member)| Some((index, &**member.local.get()?)))
     }
 
     #[inline(always)]
-    fn open_limiter(&self, index: usize, policy: &AnyPolicy) -> &Keyed {
+    pub fn open_limiter(&self, index: usize, policy: &AnyPolicy) -> &Keyed {
         self.members[index].local.get_or_init(|| self.create_limiter(*policy))
     }
 
@@ -210,12 +221,11 @@ impl RuleState {
 
     #[inline]
     pub fn create_text_key(&self, text: &[u8]) -> ClientKey {
-        let [high, low] = self.digest_hashers.each_ref().map(|hasher| hasher.hash_one(text));
         #[cfg(feature = "redis")]
         let format_remote = || format!("key-{}", crate::redis::keys::compute_digest(text));
         #[cfg(not(feature = "redis"))]
         let format_remote = String::new;
-        self.create_key(u128::from(high) << 64 | u128::from(low), format_remote)
+        self.create_key(compute_text_key(text), format_remote)
     }
 
     /// The limit for the rate at `index` in a plan, if the rule is shared.

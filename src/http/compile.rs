@@ -56,7 +56,7 @@ pub(super) struct CompiledRules {
 pub(super) struct CompiledRule {
     pub name: &'static str,
     /// Rules with one identity share their state across reloads.
-    identity: String,
+    pub identity: String,
     pub state: Arc<RuleState>,
     pub plan: Plan,
     pub key: KeyKind<HeaderName>,

@@ -17,6 +17,7 @@ mod refusal;
 mod regexes;
 mod rule;
 mod rule_set;
+mod snapshot;
 mod telemetry;
 mod timer;
 mod tower;
@@ -30,5 +31,6 @@ pub use head::RequestHead;
 pub use refusal::Refusal;
 pub use rule::{Key, Rule};
 pub use rule_set::{Decision, RuleCounts, RuleSet};
+pub use snapshot::RuleSetSnapshot;
 
 pub use self::tower::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};

@@ -8,16 +8,12 @@ use smallvec::SmallVec;
 
 use super::RequestHead;
 use crate::outcome::to_nanos;
-use crate::policy::{AnyPolicy, Policy};
+use crate::policy::{AnyPolicy, Policy, list_members};
 
 pub(super) type Extractor<T> = Arc<dyn Fn(&RequestHead<'_>) -> T + Send + Sync>;
 
 /// The members of a policy.
 pub(super) type PolicyList = SmallVec<[AnyPolicy; 1]>;
-
-pub(super) fn list_members<P: Policy>(policy: P) -> PolicyList {
-    (0..P::COUNT).map(|index| AnyPolicy(policy.get_member_algorithm(index))).collect()
-}
 
 /// What a rule counts requests by. The default is one count for everybody.
 ///
@@ -117,7 +113,7 @@ impl Rule {
     /// A rule for every method, with one count for everybody. A tuple policy gives it several rates.
     /// [`Rule`] has an example.
     pub fn new(path: impl Into<String>, policy: impl Policy) -> Self {
-        Self::from_members(vec![path.into()], list_members(policy))
+        Self::from_members(vec![path.into()], list_members(policy).collect())
     }
 
     /// Whether it has a closure, which no configuration file can stand in for.
@@ -210,7 +206,7 @@ impl Rule {
     ///     .with_unlimited_key("monitoring");
     /// ```
     pub fn with_override(mut self, key: impl Into<String>, policy: impl Policy) -> Self {
-        self.overrides.push((key.into(), list_members(policy)));
+        self.overrides.push((key.into(), list_members(policy).collect()));
         self
     }
 
@@ -228,7 +224,9 @@ impl Rule {
         select: impl Fn(&RequestHead<'_>) -> Option<P> + Send + Sync + 'static,
     ) -> Self {
         Self {
-            policy_selector: Some(Arc::new(move |request| select(request).map(list_members))),
+            policy_selector: Some(Arc::new(move |request| {
+                select(request).map(|policy| list_members(policy).collect())
+            })),
             ..self
         }
     }

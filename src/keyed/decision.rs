@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::KeyHandle;
-use super::entry::{KeyEntry, PINNED_POLICY, SUPPLIED_POLICY};
+use super::entry::{KeyEntry, PINNED_POLICY, SUPPLIED_POLICY, start_from_debts};
 use super::shard::ShardTable;
 use super::table::{NewState, ShardGuard};
 use crate::algorithm::{InlineAlgorithm, Origin, Request, Reservation};
@@ -70,8 +70,12 @@ where
             ..debt
         });
         if shard.find_slot(self.hash, self.key).is_none() {
-            let entry =
-                shard.create_entry((self.hash, self.key), self.policy.as_ref(), now, &debts);
+            let entry = shard.create_entry(
+                (self.hash, self.key),
+                self.policy.as_ref(),
+                now,
+                start_from_debts(debts),
+            );
             let pause = crate::store::Adjustment::Pause { duration: paused_for };
             let _never_evicted = entry.store.apply_adjustment(pause, &|| now);
             shard.insert_key(self.hash, self.key.to_owned(), NewState::Boxed(Arc::new(entry)), now);
@@ -306,7 +310,7 @@ where
             (self.hash, self.key),
             self.policy.as_ref(),
             now,
-            &shard.get_initial_debts(self.hash, now),
+            start_from_debts(shard.get_initial_debts(self.hash, now)),
         );
         let result = operation(&entry).expect(LOCKED);
         if should_keep(&result) {

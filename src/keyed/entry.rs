@@ -11,6 +11,19 @@ use crate::sync::AtomicU64;
 /// A debt for each member of a policy.
 pub type Debts = [Debt; MAX_MEMBERS];
 
+/// The origin of each member of a key with these debts.
+#[inline]
+pub fn start_from_debts(debts: Debts) -> impl Fn(usize) -> Origin<'static> {
+    move |index| Origin::Key(debts[index])
+}
+
+#[cfg(feature = "serde")]
+pub fn merge_debts(debts: &Debts, others: &[Debt], now: u64) -> Debts {
+    std::array::from_fn(|index| {
+        debts[index].merge_with(others.get(index).copied().unwrap_or_default(), now)
+    })
+}
+
 /// The `policy_version` of a key whose caller supplied its policy. Any default replaces that.
 pub const SUPPLIED_POLICY: u64 = 0;
 
@@ -28,15 +41,15 @@ pub struct KeyEntry<P: Policy> {
 }
 
 impl<P: Policy> KeyEntry<P> {
-    pub fn new(
+    pub fn new<'a>(
         policy: &P,
         policy_version: u64,
         now: u64,
-        debts: &Debts,
+        get_origin: impl Fn(usize) -> Origin<'a>,
         state_id: u64,
         sequence: u64,
     ) -> Self {
-        let members = policy.create_members(now, |index| Origin::Key(debts[index]));
+        let members = policy.create_members(now, get_origin);
         Self {
             store: Store::new(members, state_id, sequence),
             policy_version: AtomicU64::new(policy_version),

@@ -103,11 +103,16 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             self.evicted_until = self.evicted_until.max(get_repayment_time(debts));
             return;
         }
+        self.raise_overflow_debts(Some(hash), debts, now);
+        self.owner.usage.overflow_count.fetch_add(1, Relaxed);
+    }
+
+    /// As `add_overflow_debts`, and counts their memory.
+    pub fn raise_overflow_debts(&mut self, hash: Option<u64>, debts: &Debts, now: u64) {
         let (record_bytes, min_cell_count) =
             (self.get_record_bytes(), 16 + 1_024 / self.owner.shards.len());
         self.add_overflow_debts(hash, debts, now, min_cell_count);
         self.set_bytes(self.bytes + self.get_record_bytes() - record_bytes);
-        self.owner.usage.overflow_count.fetch_add(1, Relaxed);
     }
 
     /// Retires and removes a live key, and returns its last debts. `is_reset` voids its grants.

@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::entry::{Debts, KeyEntry, PINNED_POLICY};
+use super::entry::{Debts, KeyEntry, PINNED_POLICY, start_from_debts};
 use super::shard::ShardTable;
 use super::{KeyHasher, KeyedLimiter};
 use crate::algorithm::{QuotaStatus, Request};
@@ -129,8 +129,14 @@ where
             }
             // Reads run on a copy on the stack, so that they promote nothing.
             let (state_id, sequence) = (self.get_state_id(), table.sequence.load(Relaxed));
-            let copy =
-                KeyEntry::new(&table.default.policy, 0, 0, &Debts::default(), state_id, sequence);
+            let copy = KeyEntry::new(
+                &table.default.policy,
+                0,
+                0,
+                start_from_debts(Debts::default()),
+                state_id,
+                sequence,
+            );
             copy.store.void_grants(sequence);
             copy.store
                 .iter_members()

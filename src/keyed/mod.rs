@@ -8,6 +8,8 @@ mod hasher;
 mod memory;
 mod owned;
 mod shard;
+#[cfg(feature = "serde")]
+mod snapshot;
 mod table;
 
 use std::borrow::Borrow;
@@ -24,6 +26,10 @@ pub use handle::KeyHandle;
 pub use hasher::KeyHasher;
 pub use owned::OwnedKeyHandle;
 use shard::{DefaultPolicy, ShardTable};
+#[cfg(feature = "serde")]
+pub use snapshot::KeyedSnapshot;
+#[cfg(feature = "http")]
+pub use snapshot::SavedTable;
 use table::{Budget, KeyTable};
 
 use crate::clock::{Clock, DefaultClock, Timeline, Timer};
@@ -78,6 +84,8 @@ pub struct KeyedLimiter<K, P: Policy, C = DefaultClock, S = KeyHasher> {
     /// What the user has set.
     max_keys: Option<usize>,
     max_bytes: Option<usize>,
+    #[cfg(feature = "serde")]
+    last_restored: crate::sync::UnorderedU64,
 }
 
 // A panic in a user's key or clock leaves the table consistent.
@@ -111,6 +119,8 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
             queues: Box::new(KeyQueues::new()),
             max_keys: None,
             max_bytes: None,
+            #[cfg(feature = "serde")]
+            last_restored: crate::sync::UnorderedU64::new(0),
         }
     }
 
@@ -473,7 +483,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
                 (hash, &key),
                 None,
                 now,
-                &Default::default(),
+                entry::start_from_debts(Default::default()),
             ))),
         };
         shard.insert_key(hash, key, state, now);

@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 
-use super::entry::{Debts, KeyEntry};
+use super::entry::{Debts, KeyEntry, start_from_debts};
 use super::memory::Slots;
 use crate::algorithm::ledger::BucketLedger;
 use crate::algorithm::{Debt, InlineAlgorithm, Ledger};
@@ -177,10 +177,18 @@ impl<K, P: Policy> Shard<K, P> {
         debts
     }
 
+    /// A bound on every key that was evicted early.
+    #[cfg(feature = "serde")]
+    pub fn get_max_overflow_debts(&self, now: u64) -> Debts {
+        (self.overflow_debts.chunks(P::COUNT))
+            .fold(Debts::default(), |debts, cell| super::entry::merge_debts(&debts, cell, now))
+    }
+
     /// Keeps the debts of a key that has no entry, in a table of at least `min_cell_count` cells.
+    /// Without a hash, they are every key's.
     pub fn add_overflow_debts(
         &mut self,
-        hash: u64,
+        hash: Option<u64>,
         debts: &Debts,
         now: u64,
         min_cell_count: usize,
@@ -189,8 +197,10 @@ impl<K, P: Policy> Shard<K, P> {
             self.overflow_debts =
                 vec![Debt::default(); (self.key_count / 8).max(min_cell_count) * P::COUNT];
         }
-        let range = self.get_overflow_range(hash);
-        for (overflow, debt) in self.overflow_debts[range].iter_mut().zip(debts) {
+        let range = hash.map_or(0..self.overflow_debts.len(), |hash| self.get_overflow_range(hash));
+        for (overflow, debt) in
+            self.overflow_debts[range].iter_mut().zip(debts[..P::COUNT].iter().cycle())
+        {
             *overflow = overflow.merge_with(*debt, now);
             self.overflow_expiry = self.overflow_expiry.max(debt.repaid_at);
         }
@@ -202,7 +212,7 @@ impl<K, P: Policy> Shard<K, P> {
         for cell in self.overflow_debts.chunks_mut(P::COUNT) {
             let mut debts = Debts::default();
             debts[..cell.len()].copy_from_slice(cell);
-            let entry = KeyEntry::new(previous, 0, now, &debts, 1, 0);
+            let entry = KeyEntry::new(previous, 0, now, start_from_debts(debts), 1, 0);
             let _never_evicted = entry.store.set_policy(&self.default.policy, &|| now);
             for (debt, converted) in cell.iter_mut().zip(entry.get_debts(now)) {
                 *debt = if self.has_foreign_debts {

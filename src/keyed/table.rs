@@ -9,10 +9,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use crossbeam_utils::CachePadded;
 
 use super::KeyHasher;
-use super::entry::{Debts, KeyEntry, PINNED_POLICY, SUPPLIED_POLICY};
+use super::entry::{Debts, KeyEntry, PINNED_POLICY, SUPPLIED_POLICY, start_from_debts};
 use super::memory::{ArcCells, Slots};
 use super::shard::{DefaultPolicy, Shard, ShardTable, move_word};
-use crate::algorithm::InlineAlgorithm;
+use crate::algorithm::{InlineAlgorithm, Origin};
 use crate::policy::Policy;
 use crate::state::AtomicState;
 use crate::store::{ReadTime, create_state_id};
@@ -229,12 +229,12 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
     }
 
     /// An entry that is not in the table yet. Without a policy, it has the default.
-    pub fn create_entry<Q: Hash + ?Sized>(
+    pub fn create_entry<'a, Q: Hash + ?Sized>(
         &self,
         (hash, key): (u64, &Q),
         policy: Option<&P>,
         now: u64,
-        debts: &Debts,
+        get_origin: impl Fn(usize) -> Origin<'a>,
     ) -> KeyEntry<P> {
         let DefaultPolicy { policy: default, version } = &*self.default;
         let (policy, version) = policy
@@ -245,7 +245,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         let keeps_grants = default.as_inline().is_some() && version != SUPPLIED_POLICY;
         let (state_id, sequence) =
             (self.owner.get_state_id(hash), self.sequence + u64::from(!keeps_grants));
-        let entry = KeyEntry::new(policy, version, now, debts, state_id, sequence);
+        let entry = KeyEntry::new(policy, version, now, get_origin, state_id, sequence);
         let (min_sequence, ledger) = match keeps_grants {
             true => (self.get_min_sequence(|| self.owner.compute_key_id(key)), Some(&self.ledger)),
             false => (sequence, None),
@@ -268,7 +268,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         if let Some(entry) = table.get_entry(index) {
             return Arc::clone(entry);
         }
-        let entry = Arc::new(self.create_entry(key, None, now, &Debts::default()));
+        let entry = Arc::new(self.create_entry(key, None, now, start_from_debts(Debts::default())));
         let member = entry.store.get_first_member();
         self.attach_entry(table, index, Arc::clone(&entry));
         move_word(table.slots.get_word(index), |word| member.restore_word(Some(word)));

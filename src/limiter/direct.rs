@@ -16,6 +16,14 @@ use crate::store::{Adjustment, Attempt, MemberStore, Probe, ReadTime, Store, cre
 use crate::sync::const_fn;
 #[cfg(feature = "std")]
 use crate::wait::queue::WaitQueue;
+#[cfg(all(feature = "serde", feature = "std"))]
+use crate::{
+    error::ConfigError,
+    snapshot::{
+        self, SavedLimit, SavedLimiter, SavedStore, Snapshot, SnapshotOrigin, format::Envelope,
+    },
+    sync::UnorderedU64,
+};
 
 const NEVER_EVICTED: &str = "only a key's store is evicted";
 
@@ -39,6 +47,8 @@ pub struct Limiter<P: Policy, C = DefaultClock> {
     timeline: Timeline<C>,
     #[cfg(feature = "std")]
     queue: WaitQueue,
+    #[cfg(all(feature = "serde", feature = "std"))]
+    last_restored: UnorderedU64,
 }
 
 #[cfg(feature = "std")]
@@ -96,6 +106,8 @@ impl<P: Policy, C> Limiter<P, C> {
                 timeline,
                 #[cfg(feature = "std")]
                 queue: WaitQueue::new(),
+                #[cfg(all(feature = "serde", feature = "std"))]
+                last_restored: UnorderedU64::new(0),
             }
         }
     }
@@ -194,6 +206,35 @@ impl<P: Policy, C: Clock> Limiter<P, C> {
         self.read_store(|store, time| {
             store.set_policy(&policy.bind_timeline(&self.timeline), time)
         });
+    }
+}
+
+#[cfg(all(feature = "serde", feature = "std"))]
+impl<P: Policy, C: Clock> Limiter<P, C> {
+    /// Copies the limiter's state, while decisions go on.
+    #[must_use]
+    pub fn create_snapshot(&self) -> Snapshot {
+        let now = self.timeline.read_time();
+        let origin = SnapshotOrigin::new(self.store.get_state_id(), &self.timeline, now);
+        let SavedStore { policies, limit, .. } =
+            SavedLimit::save_store(&self.store, now, &self.timeline.get_reader());
+        Snapshot(Envelope(SavedLimiter { origin, policies, limit }))
+    }
+
+    /// Adds what `snapshot` had used, less what it has regained since.
+    ///
+    /// # Errors
+    /// If the snapshot's tuple has another length. Nothing has changed then.
+    pub fn restore_snapshot(&self, snapshot: Snapshot) -> Result<(), ConfigError> {
+        let SavedLimiter { origin, policies, limit } = snapshot.0.0;
+        snapshot::check_member_count::<P>(&policies)?;
+        let is_repeated = origin.record_restore(self.store.get_state_id(), &self.last_restored);
+        let time = origin.read_restore_time(&self.timeline);
+        limit.restore_store(&policies, &self.store, time, is_repeated, &self.timeline.get_reader());
+        if let Some(duration) = limit.get_remaining_pause(time) {
+            super::limit::pause_grants(self, duration);
+        }
+        Ok(())
     }
 }
 

@@ -67,6 +67,16 @@ macro_rules! implement_conversions {
             }
         })+
 
+        impl AnyPolicy {
+            /// The policy as its own type, or as an `AnyPolicy`.
+            pub(super) fn downcast_policy<T: Copy + 'static>(self) -> Option<T> {
+                let downcast = |policy: &dyn core::any::Any| policy.downcast_ref().copied();
+                downcast(&self).or(match self.to_typed() {
+                    $(TypedPolicy::$policy(policy) => downcast(&policy),)+
+                })
+            }
+        }
+
         impl fmt::Debug for AnyPolicy {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 match self.to_typed() {

@@ -84,6 +84,11 @@ pub trait AdjustablePolicy: Policy {}
 #[cfg(feature = "std")]
 impl<P: Policy> AdjustablePolicy for P {}
 
+#[cfg(any(feature = "redis", all(feature = "serde", feature = "std")))]
+pub fn list_members<P: Policy>(policy: P) -> impl Iterator<Item = AnyPolicy> {
+    (0..P::COUNT).map(move |index| AnyPolicy(policy.get_member_algorithm(index)))
+}
+
 /// Makes a policy of a tuple struct that holds an algorithm.
 macro_rules! implement_policy {
     ($policy:ty: $algorithm:ty) => {
@@ -95,6 +100,10 @@ macro_rules! implement_policy {
             #[inline(always)]
             fn get_algorithm(&self) -> &$algorithm {
                 &self.0
+            }
+
+            fn from_algorithm(algorithm: $crate::algorithm::any::AnyAlgorithm) -> Option<Self> {
+                $crate::policy::AnyPolicy(algorithm).downcast_policy()
             }
 
             #[inline(always)]

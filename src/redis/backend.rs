@@ -18,7 +18,7 @@ use crate::clock::{Clock, DefaultClock};
 use crate::error::Checked;
 use crate::limiter::limit::Limit;
 use crate::outcome::{Denied, Grant, NEVER, RECEIPT_BITS};
-use crate::policy::{AnyPolicy, Policy};
+use crate::policy::{AnyPolicy, Policy, list_members};
 use crate::rate::SECOND;
 use crate::sync::lock_mutex;
 use crate::wait::keyed::KeyQueues;
@@ -40,15 +40,16 @@ pub struct RemotePolicy {
 
 impl RemotePolicy {
     pub fn new<P: Policy>(policy: P) -> Checked<Arc<Self>> {
-        let create_member = |index| {
-            let policy = AnyPolicy(policy.get_member_algorithm(index));
+        let create_member = |policy: AnyPolicy| {
             let (limit, max_permits) = match policy.0.as_gcra() {
                 Some(gcra) => (gcra.compute_status(0, 0).limit, gcra.get_max_permits()),
                 None => (policy.get_rate().count, policy.get_rate().count),
             };
             Ok(RemoteMember { policy, script: ScriptPolicy::new(&policy)?, limit, max_permits })
         };
-        Ok(Arc::new(Self { members: (0..P::COUNT).map(create_member).collect::<Checked<_>>()? }))
+        Ok(Arc::new(Self {
+            members: list_members(policy).map(create_member).collect::<Checked<_>>()?,
+        }))
     }
 
     fn list_policies(&self) -> SmallVec<[AnyPolicy; 1]> {

@@ -45,6 +45,9 @@ pub trait SinglePolicy: Copy + PartialEq + Send + Sync + 'static {
 
     fn get_algorithm(&self) -> &Self::Algorithm;
 
+    /// `None` if `algorithm` is that of another type of policy.
+    fn from_algorithm(algorithm: AnyAlgorithm) -> Option<Self>;
+
     /// As [`Algorithm::bind_clock`].
     fn bind_member(self, get_wall_clock: impl FnOnce() -> WallClock) -> Self;
 

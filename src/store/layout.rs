@@ -15,6 +15,8 @@ pub trait PolicyLayout: Copy {
 
     fn get_member_algorithm(&self, index: usize) -> AnyAlgorithm;
 
+    fn from_algorithms(get_algorithm: impl Fn(usize) -> AnyAlgorithm) -> Option<Self>;
+
     /// The algorithm, if the policy's whole state is one word.
     #[inline(always)]
     fn as_inline(&self) -> Option<InlineAlgorithm<'_>> {
@@ -24,7 +26,7 @@ pub trait PolicyLayout: Copy {
     /// The policy for a limiter on this timeline. Every policy that a store is given has been bound.
     fn bind_timeline(self, timeline: &Timeline<impl Clock>) -> Self;
 
-    fn create_members(&self, now: u64, origin: impl Fn(usize) -> Origin) -> Self::Members;
+    fn create_members<'a>(&self, now: u64, origin: impl Fn(usize) -> Origin<'a>) -> Self::Members;
 
     fn get_member(members: &Self::Members, index: usize) -> &dyn Member;
 
@@ -62,13 +64,17 @@ macro_rules! implement_layout {
                 [$((*self$(.$select)?.get_algorithm()).into()),+][index]
             }
 
+            fn from_algorithms(get_algorithm: impl Fn(usize) -> AnyAlgorithm) -> Option<Self> {
+                Some(($($P::from_algorithm(get_algorithm($index))?),+))
+            }
+
             #[inline(always)]
             fn bind_timeline(self, timeline: &Timeline<impl Clock>) -> Self {
                 ($(self$(.$select)?.bind_member(|| timeline.get_wall_clock())),+)
             }
 
             #[inline]
-            fn create_members(&self, now: u64, origin: impl Fn(usize) -> Origin) -> Self::Members {
+            fn create_members<'a>(&self, now: u64, origin: impl Fn(usize) -> Origin<'a>) -> Self::Members {
                 const { assert!(Self::COUNT <= MAX_MEMBERS) };
                 ($(MemberStore::new(&self$(.$select)?, now, origin($index)),)+)
             }

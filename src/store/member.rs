@@ -1,11 +1,16 @@
 //! One algorithm's state, with the retries, locks and migrations around it.
 
+#[cfg(all(feature = "serde", feature = "std"))]
+pub mod snapshot;
+
 use core::cell::Cell;
 use core::sync::atomic::Ordering::AcqRel;
 
 use super::generation::StateOf;
 use super::{Attempt, Generation, Generations, ReadTime, SinglePolicy};
 use crate::algorithm::block::BlockOutcome;
+#[cfg(all(feature = "serde", feature = "std"))]
+use crate::algorithm::saved::SavedMember;
 use crate::algorithm::{
     Algorithm, Change, Charge, Decision, Edit, Ledger, Origin, QuotaStatus, ReadyTime,
 };
@@ -77,6 +82,17 @@ pub trait Member: Sync {
     /// Runs `operation` under the settlement lock.
     fn run_locked(&self, time: ReadTime, operation: &dyn Fn()) -> Result<(), Retired>;
 
+    /// The state, with times that count from `now`.
+    #[cfg(all(feature = "serde", feature = "std"))]
+    fn save_member(&self, now: u64, time: ReadTime) -> Result<SavedMember, Retired>;
+
+    #[cfg(all(feature = "serde", feature = "std"))]
+    fn restore_member(
+        &self,
+        restoration: snapshot::Restoration,
+        context: Context,
+    ) -> Result<(), Retired>;
+
     /// The member's heap memory, and until when open grants depend on its ledger.
     #[cfg(feature = "keyed")]
     fn get_usage(&self, now: u64) -> (usize, u64);
@@ -113,6 +129,9 @@ pub struct MemberStore<P: SinglePolicy> {
     generations: Generations<P>,
     /// Held by settlements and migrations, and by no decision that is due at once.
     settlements: Mutex<Settlements<<P::Algorithm as Algorithm>::Ledger>>,
+    /// The word that a limiter started with, or 0 for a key.
+    #[cfg(all(feature = "serde", feature = "std"))]
+    initial_word: u64,
 }
 
 impl<P: SinglePolicy> MemberStore<P> {
@@ -121,6 +140,8 @@ impl<P: SinglePolicy> MemberStore<P> {
             Self {
                 generations: Generations::new(Generation::new(policy, word, state), is_direct),
                 settlements: Mutex::new(Settlements { ledger: Ledger::EMPTY, min_sequence: 0 }),
+                #[cfg(all(feature = "serde", feature = "std"))]
+                initial_word: if is_direct { word } else { 0 },
             }
         }
     }
@@ -360,6 +381,20 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
     fn run_locked(&self, time: ReadTime, operation: &dyn Fn()) -> Result<(), Retired> {
         let _settlements = lock_mutex(&self.settlements);
         self.read_policy(time, |_| operation())
+    }
+
+    #[cfg(all(feature = "serde", feature = "std"))]
+    fn save_member(&self, now: u64, time: ReadTime) -> Result<SavedMember, Retired> {
+        self.save_current(now, time)
+    }
+
+    #[cfg(all(feature = "serde", feature = "std"))]
+    fn restore_member(
+        &self,
+        restoration: snapshot::Restoration,
+        context: Context,
+    ) -> Result<(), Retired> {
+        self.add_saved_state(restoration, context)
     }
 
     #[cfg(feature = "keyed")]

@@ -13,8 +13,8 @@ use std::sync::{Arc, PoisonError};
 
 use super::cache::create_cache_key;
 use super::generation::{Generation, ReadTime, SinglePolicy};
-use crate::algorithm::{Algorithm, Edit, Origin};
-use crate::state::{Retired, UpdateError};
+use crate::algorithm::{Algorithm, Edit, Origin, saved::SavedState};
+use crate::state::{AtomicState, Retired, UpdateError};
 use crate::sync::{AtomicU64, OnceBox, RwLock, RwLockReadGuard, const_fn};
 
 /// A thread's cache can outlive the limiter, so it holds no generation larger than this.
@@ -22,9 +22,19 @@ const MAX_CACHED_BYTES: usize = 2 << 20;
 
 type Successor<P> = Arc<Generation<P>>;
 
+/// A snapshot's state, to add to the member's own.
+struct Addition {
+    state: SavedState,
+    /// The time that `state` counts from.
+    as_of: u64,
+    is_key: bool,
+}
+
 struct Plan<P: SinglePolicy> {
     policy: P,
     edit: Edit,
+    /// Replaces `edit`.
+    addition: Option<Addition>,
     /// The successor, and the time as of which it was built.
     result: OnceBox<(Successor<P>, u64)>,
 }
@@ -36,9 +46,17 @@ impl<P: SinglePolicy> Plan<P> {
             let word =
                 current.get_block().map_or(word, |block| block.add_untimed_charge(word, now));
             let (algorithm, next) = (current.policy.get_algorithm(), self.policy.get_algorithm());
-            let (word, state) = match self.edit {
-                Edit::Reset => next.create_state(now, Origin::Limiter),
-                edit => algorithm.migrate_state(&current.state, word, now, next, edit),
+            let (word, state) = match (&self.addition, self.edit) {
+                (Some(Addition { state: added, as_of, is_key }), _) => {
+                    let own = AtomicState::new(word).update_state(|frozen| {
+                        algorithm.save_state(&current.state, frozen, *as_of)
+                    });
+                    let state =
+                        &own.expect("the copy of the word is not retired").merge_with(added);
+                    next.create_state(*as_of, Origin::Saved { state, is_key: *is_key })
+                }
+                (None, Edit::Reset) => next.create_state(now, Origin::Limiter),
+                (None, edit) => algorithm.migrate_state(&current.state, word, now, next, edit),
             };
             Box::new((Arc::new(Generation::new(self.policy, word, state)), now))
         };
@@ -199,6 +217,28 @@ impl<P: SinglePolicy> Generations<P> {
         edit: Edit,
         time: ReadTime,
     ) -> Result<(u64, u64), Retired> {
+        self.run_plan(policy, edit, None, time)
+    }
+
+    /// As `migrate_state`, to a successor that also has the use in `state`.
+    #[cfg(feature = "serde")]
+    pub fn migrate_with_saved_state(
+        &self,
+        state: SavedState,
+        as_of: u64,
+        time: ReadTime,
+    ) -> Result<(), Retired> {
+        let addition = Addition { state, as_of, is_key: !self.is_cacheable };
+        self.run_plan(None, Edit::None, Some(addition), time).map(drop)
+    }
+
+    fn run_plan(
+        &self,
+        policy: Option<&P>,
+        edit: Edit,
+        addition: Option<Addition>,
+        time: ReadTime,
+    ) -> Result<(u64, u64), Retired> {
         let successors = self.successors.get_or_init(|| {
             let links = [(); 2].map(|()| RwLock::new((None, None)));
             let cache_key = if self.is_cacheable { create_cache_key() } else { 0 };
@@ -208,7 +248,7 @@ impl<P: SinglePolicy> Generations<P> {
         let current = newest.as_deref().unwrap_or(&self.first);
         current.word.load_state()?;
         let policy = *policy.unwrap_or(&current.policy);
-        let plan = Arc::new(Plan { policy, edit, result: OnceBox::new() });
+        let plan = Arc::new(Plan { policy, edit, addition, result: OnceBox::new() });
         successors.store_link(&(newest.clone(), Some(Arc::clone(&plan))));
         let (successor, migrated_at) = plan.run_migration(current, time);
         successors.store_link(&(Some(successor), None));

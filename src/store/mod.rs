@@ -24,6 +24,8 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed};
 pub use cache::ThreadCache;
 pub use generation::{Attempt, Generation, ReadTime, SinglePolicy};
 pub use layout::PolicyLayout;
+#[cfg(all(feature = "serde", feature = "std"))]
+pub use member::snapshot::Restoration;
 pub use member::{LockMode, Member, MemberStore};
 use migration::Generations;
 pub use multi::Probe;

@@ -13,8 +13,8 @@
 //!   any other may precede it. `algorithm/ledger.rs` turns those records into a bound.
 //! - **Change of policy.** It advances the sequence before and after its migration. A lower number
 //!   belongs to the old policy, a higher one to the new, and one in between to either.
-//! - **Void grants.** When a state is replaced by one that would misread old receipts, as by a reset
-//!   or another algorithm, the member's `min_sequence` rises past every grant so far, and those are
+//! - **Void grants.** When a state is replaced by one that would misread old receipts, as by a reset,
+//!   a restore or another algorithm, the member's `min_sequence` rises past every grant so far, and those are
 //!   not refunded. Only a reset also raises `reset_sequence`, below which overruns are not charged.
 //! - **Untimed grants** carry a position in place of a time and a receipt. They skip the second load,
 //!   so every later refund counts against them. After a migration they make it, to tell their policy.
@@ -104,6 +104,17 @@ impl<P: PolicyLayout> Store<P> {
 
     pub fn set_policy(&self, policy: &P, time: ReadTime) -> Result<(), Retired> {
         policy.store_policy(&self.members, self.create_context(time, LockMode::Wait))
+    }
+
+    #[cfg(all(feature = "serde", feature = "std"))]
+    pub fn restore_member(
+        &self,
+        index: usize,
+        restoration: super::Restoration,
+        time: ReadTime,
+    ) -> Result<(), Retired> {
+        P::get_member(&self.members, index)
+            .restore_member(restoration, self.create_context(time, LockMode::Wait))
     }
 
     pub(super) fn create_context<'a>(

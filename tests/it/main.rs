@@ -31,6 +31,8 @@ mod reference;
 mod reset;
 mod settlement;
 mod sharded;
+#[cfg(all(feature = "keyed", feature = "serde"))]
+mod snapshots;
 mod support;
 mod threads;
 mod untimed;

@@ -7,6 +7,7 @@ mod harness;
 mod keyed;
 mod policies;
 mod sharded;
+mod snapshots;
 mod untimed;
 mod waiting;
 #[path = "../../../src/clock/wall.rs"]

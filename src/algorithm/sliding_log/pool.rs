@@ -109,6 +109,11 @@ impl Pool {
         (word, pool)
     }
 
+    /// Also the index of the first batch.
+    pub(super) fn get_capacity(&self) -> u64 {
+        self.entries.len() as u64
+    }
+
     pub(super) fn get_heap_bytes(&self) -> usize {
         size_of_val(&*self.entries) + self.credits.get_heap_bytes()
     }

@@ -1,0 +1,110 @@
+//! Saves and restores the state that a rule set keeps in process.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use super::RuleSet;
+use super::backend::{MAX_RATE_COUNT, compute_text_key};
+use crate::error::ConfigError;
+use crate::keyed::SavedTable;
+use crate::snapshot::format::{Envelope, Limits};
+
+/// The state of a [`RuleSet`]'s clients. It holds their addresses, and digests in place of header
+/// values. [`Snapshot`](crate::Snapshot) describes its use.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct RuleSetSnapshot(Envelope<Vec<SavedRate>>);
+
+impl fmt::Debug for RuleSetSnapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RuleSetSnapshot").finish_non_exhaustive()
+    }
+}
+
+/// One rate of one rule.
+#[derive(Clone, Serialize, Deserialize)]
+struct SavedRate {
+    /// A digest of the rule's identity, which can have the values of `match_headers`.
+    rule: HexKey,
+    rate_index: usize,
+    table: SavedTable<HexKey>,
+}
+
+/// Written as text, since many formats have no 128-bit integer.
+#[derive(Clone, Copy)]
+struct HexKey(u128);
+
+impl Serialize for HexKey {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{:x}", self.0))
+    }
+}
+
+impl<'de> Deserialize<'de> for HexKey {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let key = u128::from_str_radix(&String::deserialize(deserializer)?, 16);
+        key.map(Self).map_err(|error| {
+            D::Error::custom(format_args!(
+                "the snapshot is damaged: a key is not hexadecimal: {error}"
+            ))
+        })
+    }
+}
+
+impl Limits for Vec<SavedRate> {
+    const FORMAT: &str = "atomic-limiter/rule-set";
+
+    fn sum_values(&self) -> u64 {
+        self.iter().map(|rate| rate.table.sum_values()).fold(self.len() as u64, u64::wrapping_add)
+    }
+
+    fn is_valid(&self) -> bool {
+        self.iter().all(|rate| {
+            rate.rate_index < MAX_RATE_COUNT
+                && rate.table.policies.len() == 1
+                && rate.table.is_valid()
+        })
+    }
+}
+
+impl RuleSet {
+    /// Copies the state of every rule that is not on Redis, while decisions go on.
+    #[must_use]
+    pub fn create_snapshot(&self) -> RuleSetSnapshot {
+        let mut rates = Vec::new();
+        for rule in &self.with_rules(std::sync::Arc::clone).rules {
+            let digest = HexKey(compute_text_key(rule.identity.as_bytes()));
+            rates.extend(rule.state.iter_indexed_limiters().map(|(rate_index, limiter)| {
+                SavedRate {
+                    rule: digest,
+                    rate_index,
+                    table: limiter.save_table(|key| HexKey(*key)),
+                }
+            }));
+        }
+        RuleSetSnapshot(Envelope(rates))
+    }
+
+    /// Adds what each client of `snapshot` had used, less what it has regained since. Rules are
+    /// matched as in a [reload](super#reloading), and one that is gone or is on Redis is skipped.
+    ///
+    /// # Errors
+    /// Never for this version of the format, whose faults are found when it is deserialized.
+    pub fn restore_snapshot(&self, snapshot: RuleSetSnapshot) -> Result<(), ConfigError> {
+        let compiled = self.with_rules(std::sync::Arc::clone);
+        let local_rules = compiled.rules.iter().filter(|rule| !rule.state.is_remote());
+        let rules: HashMap<_, _> =
+            local_rules.map(|rule| (compute_text_key(rule.identity.as_bytes()), rule)).collect();
+        for SavedRate { rule, rate_index, table } in snapshot.0.0 {
+            if let Some(rule) = rules.get(&rule.0) {
+                rule.state
+                    .open_limiter(rate_index, &table.policies[0])
+                    .restore_table(table, |key| key.0);
+            }
+        }
+        Ok(())
+    }
+}

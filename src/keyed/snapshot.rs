@@ -1,0 +1,383 @@
+//! Saves and restores a key table, one shard or one key at a time.
+
+use std::fmt;
+use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+
+use super::KeyedLimiter;
+use super::entry::{Debts, PINNED_POLICY, merge_debts};
+use super::table::{NewState, ShardGuard};
+use crate::algorithm::any::AnyAlgorithm;
+use crate::algorithm::saved::{RestoreTime, SavedMember};
+use crate::algorithm::{Algorithm, Origin};
+use crate::clock::Clock;
+use crate::error::ConfigError;
+use crate::limiter::limit::pause_grants;
+use crate::policy::{AnyPolicy, Policy, list_members};
+use crate::snapshot::format::{Envelope, Limits};
+use crate::snapshot::{SavedLimit, SavedStore, SnapshotOrigin, check_member_count};
+
+/// A [`KeyedLimiter`]'s keys with their states. [`Snapshot`](crate::Snapshot) describes its use.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct KeyedSnapshot<K>(Envelope<SavedTable<K>>);
+
+// The keys are left out, since they may be secrets.
+impl<K> fmt::Debug for KeyedSnapshot<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("KeyedSnapshot")
+            .field("key_count", &self.0.0.keys.len())
+            .finish_non_exhaustive()
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SavedTable<K> {
+    origin: SnapshotOrigin,
+    /// The default policy's members.
+    pub policies: Vec<AnyPolicy>,
+    /// A bound on the keys that a full table had evicted. Another process has other hashes.
+    overflow: Option<SavedLimit>,
+    keys: Vec<SavedKey<K>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct SavedKey<K> {
+    key: K,
+    own_policy: Option<Box<OwnPolicy>>,
+    limit: SavedLimit,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct OwnPolicy {
+    is_pinned: bool,
+    policies: Vec<AnyPolicy>,
+}
+
+impl<K> SavedKey<K> {
+    fn get_policies<'a>(&'a self, default: &'a [AnyPolicy]) -> &'a [AnyPolicy] {
+        self.own_policy.as_ref().map_or(default, |own| &own.policies)
+    }
+
+    fn is_pinned(&self) -> bool {
+        self.own_policy.as_ref().is_some_and(|own| own.is_pinned)
+    }
+}
+
+impl<K> Limits for SavedTable<K> {
+    const FORMAT: &str = "atomic-limiter/keyed";
+
+    fn sum_values(&self) -> u64 {
+        let limits = self.keys.iter().map(|key| &key.limit).chain(&self.overflow);
+        limits.map(SavedLimit::sum_values).fold(0, u64::wrapping_add)
+    }
+
+    fn is_valid(&self) -> bool {
+        let is_valid = |key: &SavedKey<K>| {
+            key.limit.states.len() == self.policies.len()
+                && key.limit.is_valid_for(key.get_policies(&self.policies))
+        };
+        self.keys.iter().all(is_valid)
+            && self.overflow.iter().all(|limit| limit.is_valid_for(&self.policies))
+    }
+}
+
+/// What holds for every key of one restore.
+struct TableRestore<'a> {
+    origin: SnapshotOrigin,
+    policies: &'a [AnyPolicy],
+    is_repeated: bool,
+    /// A bound on what keys without a slot had used before the restore.
+    live_debts: Debts,
+}
+
+/// The state of a key with these debts.
+fn save_debts(policy: &impl Policy, debts: &Debts, now: u64) -> SavedLimit {
+    let save_debt = |(member, debt): (AnyPolicy, &_)| {
+        member.0.save_member(member.0.create_state(now, Origin::Key(*debt)), now).state
+    };
+    SavedLimit { paused_for: 0, states: list_members(*policy).zip(debts).map(save_debt).collect() }
+}
+
+fn convert_limit(
+    limit: &SavedLimit,
+    policies: &[AnyPolicy],
+    next: &impl Policy,
+    time: RestoreTime,
+) -> Vec<SavedMember> {
+    let members = policies.iter().zip(&limit.states).zip(list_members(*next));
+    members
+        .map(|((policy, state), next)| policy.0.convert_saved_state(state, &next.0, time))
+        .collect()
+}
+
+fn has_live_debt(debts: &Debts, now: u64) -> bool {
+    debts.iter().any(|debt| debt.repaid_at > now)
+}
+
+impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, P, C, S> {
+    /// Copies every key that has not recovered or has a policy set, while decisions go on.
+    #[must_use]
+    pub fn create_snapshot(&self) -> KeyedSnapshot<K> {
+        KeyedSnapshot(Envelope(self.save_table(K::clone)))
+    }
+
+    /// Adds what each key of `snapshot` had used, less what it has regained since.
+    ///
+    /// # Errors
+    /// If the snapshot's tuple has another length, or a key's own policy is not a `P`. Nothing has
+    /// changed then.
+    pub fn restore_snapshot(&self, snapshot: KeyedSnapshot<K>) -> Result<(), ConfigError> {
+        let table = snapshot.0.0;
+        check_member_count::<P>(&table.policies)?;
+        let mut own_policies = table.keys.iter().filter_map(|key| key.own_policy.as_ref());
+        if let Some(own) = own_policies.find(|own| Self::convert_policy(own).is_none()) {
+            let cause = format!(
+                "a key has the policy {:?}, which a limiter with {:?} cannot hold",
+                own.policies,
+                self.get_policy()
+            );
+            return Err(ConfigError::new("snapshot", cause));
+        }
+        self.restore_table(table, |key| key);
+        Ok(())
+    }
+
+    fn convert_policy(own: &OwnPolicy) -> Option<P> {
+        P::from_algorithms(|index| own.policies[index].0)
+    }
+
+    pub(crate) fn save_table<T>(&self, convert_key: impl Fn(&K) -> T) -> SavedTable<T> {
+        let time = || self.timeline.read_time();
+        let (default, now) = (self.get_policy(), time());
+        let origin = SnapshotOrigin::new(self.table.state_id, &self.timeline, now);
+        let policies: Vec<_> = list_members(default).collect();
+        let (mut keys, mut overflow_debts) = (Vec::with_capacity(self.len()), Debts::default());
+        for shard in self.table.iter_shards() {
+            overflow_debts = merge_debts(&overflow_debts, &shard.get_max_overflow_debts(now), now);
+            let Some(table) = &shard.table else { continue };
+            // It differs while `set_policy` is under way.
+            let shard_policy = &table.default.policy;
+            for (index, key, word) in table.slots.iter_keys() {
+                let (own_policy, limit) = match (
+                    table.get_entry(index),
+                    shard_policy.as_inline().zip(word.load_state().ok()),
+                ) {
+                    (Some(entry), _) => {
+                        let SavedStore { policies: own, limit, has_recovered } =
+                            SavedLimit::save_store(&entry.store, now, &time);
+                        let is_pinned = entry.get_policy_version() == PINNED_POLICY;
+                        if has_recovered && !is_pinned {
+                            continue;
+                        }
+                        (
+                            (is_pinned || own != policies)
+                                .then_some(OwnPolicy { is_pinned, policies: own }),
+                            limit,
+                        )
+                    }
+                    (None, Some((algorithm, observed)))
+                        if observed.get_value() > algorithm.get_position(now) =>
+                    {
+                        let own = (*shard_policy != default)
+                            .then(|| list_members(*shard_policy).collect());
+                        let states = vec![algorithm.save_word(observed.get_value(), now)];
+                        (
+                            own.map(|policies| OwnPolicy { is_pinned: false, policies }),
+                            SavedLimit { paused_for: 0, states },
+                        )
+                    }
+                    _ => continue,
+                };
+                keys.push(SavedKey {
+                    key: convert_key(key),
+                    own_policy: own_policy.map(Box::new),
+                    limit,
+                });
+            }
+        }
+        let overflow =
+            has_live_debt(&overflow_debts, now).then(|| save_debts(&default, &overflow_debts, now));
+        SavedTable { origin, policies, overflow, keys }
+    }
+
+    /// Every policy in `table` has the members of a `P`.
+    pub(crate) fn restore_table<T>(&self, table: SavedTable<T>, convert_key: impl Fn(T) -> K) {
+        let SavedTable { origin, policies, overflow, keys } = table;
+        let now = self.timeline.read_time();
+        let restore = TableRestore {
+            origin,
+            policies: &policies,
+            is_repeated: origin.record_restore(self.table.state_id, &self.last_restored),
+            live_debts: (self.table.iter_shards()).fold(Debts::default(), |debts, shard| {
+                merge_debts(&debts, &shard.get_max_overflow_debts(now), now)
+            }),
+        };
+        let convert = |SavedKey { key, own_policy, limit }| SavedKey {
+            key: convert_key(key),
+            own_policy,
+            limit,
+        };
+        let is_known = |saved: &SavedKey<K>| {
+            self.table
+                .with_slot(self.table.compute_hash(&saved.key), &saved.key, |_, _, _| Some(()))
+                .is_some()
+        };
+        // Known keys come first, since inserting the others could evict them.
+        let has_keys = !self.is_empty();
+        let mut unknown_keys = Vec::new();
+        for saved in keys.into_iter().map(convert) {
+            match has_keys && !is_known(&saved) {
+                true => unknown_keys.push(saved),
+                false => self.restore_key(saved, &restore),
+            }
+        }
+        unknown_keys.into_iter().for_each(|saved| self.restore_key(saved, &restore));
+        if let Some(overflow) = overflow {
+            (0..self.table.shards.len())
+                .for_each(|index| self.restore_overflow(index, &overflow, &restore));
+        }
+    }
+
+    fn restore_overflow(&self, shard_index: usize, overflow: &SavedLimit, restore: &TableRestore) {
+        let (mut shard, time) =
+            (self.table.lock_shard(shard_index), restore.origin.read_restore_time(&self.timeline));
+        let (policy, mut debts) = (shard.default.policy, Debts::default());
+        let members = convert_limit(overflow, restore.policies, &policy, time);
+        for ((debt, saved), AnyPolicy(algorithm)) in
+            debts.iter_mut().zip(&members).zip(list_members(policy))
+        {
+            let (word, state) = AnyAlgorithm::create_state(
+                &algorithm,
+                time.now,
+                Origin::Saved { state: &saved.state, is_key: true },
+            );
+            *debt = algorithm.get_debt(&state, word, time.now, 0);
+        }
+        if has_live_debt(&debts, time.now) {
+            shard.has_foreign_debts = true;
+            shard.raise_overflow_debts(None, &debts, time.now);
+        }
+    }
+
+    fn restore_key(&self, saved: SavedKey<K>, restore: &TableRestore) {
+        let hash = self.table.compute_hash(&saved.key);
+        let mut shard = self.table.lock_shard(self.table.get_shard_index(hash));
+        let time = restore.origin.read_restore_time(&self.timeline);
+        let pause =
+            saved.limit.get_remaining_pause(time).map(|duration| (saved.key.clone(), duration));
+        let own_policy = saved
+            .own_policy
+            .as_deref()
+            .and_then(Self::convert_policy)
+            .map(|policy| policy.bind_timeline(&self.timeline));
+        let key_restore = KeyRestore { table: restore, hash, own_policy, time };
+        if let Some(debts) =
+            key_restore.add_to_known_key(&mut shard, &saved, &|| self.timeline.read_time())
+        {
+            key_restore.insert_key(&mut shard, saved, &debts);
+        }
+        drop(shard);
+        if let Some((key, duration)) = pause {
+            pause_grants(&self.select_key::<K>(&key), duration);
+        }
+    }
+}
+
+struct KeyRestore<'a, P> {
+    table: &'a TableRestore<'a>,
+    hash: u64,
+    own_policy: Option<P>,
+    time: RestoreTime,
+}
+
+impl<P: Policy> KeyRestore<'_, P> {
+    /// If the key has no slot afterwards, returns the debts that it starts from.
+    fn add_to_known_key<K: Hash + Eq + Clone, S: BuildHasher>(
+        &self,
+        shard: &mut ShardGuard<'_, K, P, S>,
+        saved: &SavedKey<K>,
+        read_time: crate::store::ReadTime,
+    ) -> Option<Debts> {
+        let Some((table, index)) = shard.find_slot(self.hash, &saved.key) else {
+            return Some(self.table.live_debts);
+        };
+        let (policies, now, is_repeated) =
+            (saved.get_policies(self.table.policies), self.time.now, self.table.is_repeated);
+        if let (Some(algorithm), None, None) =
+            (table.default.policy.as_inline(), table.get_entry(index), self.own_policy)
+        {
+            let member =
+                &convert_limit(&saved.limit, policies, &table.default.policy, self.time)[0];
+            let _never_retired =
+                table.slots.get_word(index).update_state(|observed| match observed.get_value() {
+                    word if is_repeated && word > algorithm.get_position(now) => Ok(()),
+                    word => {
+                        observed.swap_state(algorithm.add_saved_state(word, now, &member.state))
+                    }
+                });
+            return None;
+        }
+        let entry = shard.promote_slot(&table, index, (self.hash, &saved.key), now);
+        if let Some(policy) =
+            self.own_policy.filter(|_| entry.get_policy_version() != PINNED_POLICY)
+        {
+            // A change of policy would cap an unused key at the default's permits.
+            if !has_live_debt(&entry.get_debts(now), now) {
+                return Some(shard.remove_slot(&table, index, &saved.key, false, now));
+            }
+            if saved.is_pinned() {
+                shard.apply_policy(&entry, Some(&policy), read_time);
+                entry.policy_version.store(PINNED_POLICY, Relaxed);
+            }
+        }
+        saved.limit.restore_store(policies, &entry.store, self.time, is_repeated, read_time);
+        shard.update_entry_bytes(&entry, now);
+        None
+    }
+
+    fn insert_key<K: Hash + Eq + Clone, S: BuildHasher>(
+        &self,
+        shard: &mut ShardGuard<'_, K, P, S>,
+        saved: SavedKey<K>,
+        debts: &Debts,
+    ) {
+        let (policy, now) = (self.own_policy.unwrap_or(shard.default.policy), self.time.now);
+        let mut members = convert_limit(
+            &saved.limit,
+            saved.get_policies(self.table.policies),
+            &policy,
+            self.time,
+        );
+        if has_live_debt(debts, now) {
+            for (member, state) in members.iter_mut().zip(save_debts(&policy, debts, now).states) {
+                member.state = state.merge_with(&member.state);
+            }
+        } else if members.iter().all(|member| member.has_recovered)
+            && !saved.is_pinned()
+            && saved.limit.get_remaining_pause(self.time).is_none()
+        {
+            return;
+        }
+        let get_origin =
+            |index: usize| Origin::Saved { state: &members[index].state, is_key: true };
+        let state = match policy
+            .as_inline()
+            .filter(|_| policy == shard.default.policy && !saved.is_pinned())
+        {
+            Some(algorithm) => NewState::Inline(algorithm.create_word(now, get_origin(0))),
+            None => {
+                let entry =
+                    shard.create_entry((self.hash, &saved.key), Some(&policy), now, get_origin);
+                if saved.is_pinned() {
+                    entry.policy_version.store(PINNED_POLICY, Relaxed);
+                }
+                NewState::Boxed(Arc::new(entry))
+            }
+        };
+        shard.insert_key(self.hash, saved.key, state, now);
+    }
+}
