@@ -5,8 +5,13 @@ use std::time::Instant;
 use atomic_limiter::{AnyPolicy, FixedWindow, KeyedLimiter, Rate, SlidingWindow, TokenBucket};
 use benches::harness::Report;
 
+fn measure_millis<T>(operation: impl FnOnce() -> T) -> (T, f64) {
+    let started_at = Instant::now();
+    (operation(), started_at.elapsed().as_secs_f64() * 1e3)
+}
+
 pub fn time_snapshots(report: &mut Report) {
-    report.start_section("Snapshots, to and from JSON", "ms");
+    report.start_section("Snapshots", "ms");
     let rate = Rate::per_day(100);
     let cases: [(&str, AnyPolicy, u64); 4] = [
         ("buckets", TokenBucket::new(rate).into(), 100_000),
@@ -22,17 +27,18 @@ pub fn time_snapshots(report: &mut Report) {
         let [saved, restored] =
             [(); 2].map(|()| KeyedLimiter::new(policy).with_max_keys(2_000_000));
         assert!((0..key_count).all(|key| saved.try_acquire(&key).is_ok()));
-        let started_at = Instant::now();
-        let bytes = serde_json::to_vec(&saved.create_snapshot()).unwrap();
-        let save_time = started_at.elapsed();
-        restored.restore_snapshot(serde_json::from_slice(&bytes).unwrap()).unwrap();
-        let restore_time = started_at.elapsed() - save_time;
+        let (snapshot, create_time) = measure_millis(|| saved.create_snapshot());
+        let (bytes, write_time) = measure_millis(move || serde_json::to_vec(&snapshot).unwrap());
+        let (snapshot, read_time) = measure_millis(|| serde_json::from_slice(&bytes).unwrap());
+        let ((), restore_time) = measure_millis(|| restored.restore_snapshot(snapshot).unwrap());
         assert_eq!((restored.len() as u64, restored.available(&7)), (key_count, 99));
-        for (operation, time) in [("Saving", save_time), ("Restoring", restore_time)] {
-            report.add_figures(
-                format!("{operation} {key_count} {label}"),
-                &[("", time.as_secs_f64() * 1e3)],
-            );
-        }
+        report.add_figures(
+            format!("Snapshot of {key_count} {label}"),
+            &[("", create_time), ("writing its JSON", write_time)],
+        );
+        report.add_figures(
+            format!("Restore of {key_count} {label}"),
+            &[("", restore_time), ("reading its JSON", read_time)],
+        );
     }
 }

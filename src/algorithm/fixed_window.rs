@@ -148,7 +148,29 @@ impl WindowCounter {
         SavedState::FixedWindow { unix_time: start.midpoint(end).min(END), used }
     }
 
-    /// A request that may wait, or whose limit is closed by a reservation.
+    /// When a request could fall due, from `earliest` on.
+    fn compute_due_time(
+        &self,
+        mapping: UnixMapping,
+        word: u64,
+        earliest: u64,
+        permits: u64,
+    ) -> u64 {
+        let due = self.compute_ready_time(mapping, word, permits).max(earliest);
+        if permits <= self.rate.count && mapping.to_unix_time(due) < END { due } else { NEVER }
+    }
+
+    /// The wait of a request that does not fit at `now`.
+    #[cold]
+    #[inline(never)]
+    fn compute_wait(&self, word: u64, now: u64, permits: u64) -> u64 {
+        match self.compute_due_time(self.wall_clock.load_mapping(now), word, now, permits) {
+            NEVER => Denied::FOREVER.wait,
+            due => (due - now).max(1),
+        }
+    }
+
+    /// A request that may wait, or that must not fall due now.
     #[inline(never)]
     fn reserve_later(
         &self,
@@ -158,13 +180,11 @@ impl WindowCounter {
         ledger: Option<&mut WindowLedger>,
     ) -> Result<Decision, UpdateError> {
         let (mapping, word) = (self.wall_clock.load_mapping(now), observed.get_value());
-        let due = self.compute_ready_time(mapping, word, permits).max(not_before).max(now);
-        let is_possible = permits <= self.rate.count && mapping.to_unix_time(due) < END;
-        let delay =
-            match ReadyTime::new(if is_possible { due } else { NEVER }).check_wait(now, max_wait) {
-                Ok(delay) => delay,
-                Err(denied) => return Ok(Err(denied)),
-            };
+        let due = self.compute_due_time(mapping, word, not_before.max(now), permits);
+        let delay = match ReadyTime::new(due).check_wait(now, max_wait) {
+            Ok(delay) => delay,
+            Err(denied) => return Ok(Err(denied)),
+        };
         let (current, index) = (self.get_index(mapping, now), self.get_index(mapping, due));
         let closes_window = index > current.max(word >> self.shift);
         if closes_window && ledger.is_none() {
@@ -261,7 +281,7 @@ impl Algorithm for WindowCounter {
         ledger: Option<&mut WindowLedger>,
     ) -> Result<Decision, UpdateError> {
         let (mapping, count) = (self.wall_clock.load_mapping(now), self.rate.count);
-        let unix_time = mapping.to_unix_time(now);
+        let (unix_time, is_held) = mapping.to_present_time(now);
         if request.permits <= count && unix_time < END && request.not_before <= now {
             let (index, end) = self.schedule.get_current(unix_time);
             let position = index << self.shift;
@@ -270,9 +290,14 @@ impl Algorithm for WindowCounter {
                 observed.swap_state(start + request.permits)?;
                 return Ok(Ok(Self::create_reservation(index, now, 0)));
             }
-            if request.max_wait == 0 && start >> self.shift == index && end < END {
-                return Ok(Err(Denied { wait: mapping.to_timeline(end) - now }));
+            if request.max_wait == 0 && start >> self.shift == index && !is_held {
+                return Ok(Err(Denied { wait: end - unix_time }));
             }
+        }
+        if request.max_wait == 0 && request.not_before <= now {
+            return Ok(Err(Denied {
+                wait: self.compute_wait(observed.get_value(), now, request.permits),
+            }));
         }
         self.reserve_later(observed, now, request, ledger)
     }

@@ -160,8 +160,7 @@ impl AnyAlgorithm {
         let [previous, next] = [self, next].map(|algorithm| algorithm.bind_clock(|| wall_clock));
         let mut current =
             previous.create_state(now - age, Origin::Saved { state: saved, is_key: true });
-        // A window's migration also drops the history that its period does not need.
-        if previous != next || next.as_inline().is_none() {
+        if previous != next {
             current = previous.migrate_state(&current.1, current.0, now, &next, Edit::None);
         }
         let mut converted = next.save_member(current, now);

@@ -9,10 +9,12 @@
 //! |---|---|
 //! | `layout.rs` | the word's fields, and the tick |
 //! | `pool.rs` | how batches are appended without a lock, and searched |
+//! | `allowance.rs` | how grants in one tick share a search |
 //! | `refund.rs`, `credits.rs` | how permits are removed in place |
 //! | `migration.rs` | the pool's successor after any other change |
 //! | `saved.rs` | how a pool is copied while it is in use |
 
+mod allowance;
 mod credits;
 mod layout;
 mod migration;
@@ -23,8 +25,8 @@ mod saved;
 use core::sync::atomic::Ordering::Relaxed;
 
 pub use layout::MAX_COUNT;
-use pool::Batch;
 pub use pool::Pool;
+use pool::{Batch, Fit};
 
 use super::saved::SavedState;
 use super::{
@@ -69,14 +71,36 @@ impl Algorithm for SlidingLog {
         if permits > count {
             return Ok(Err(Denied::FOREVER));
         }
-        let fit_time = pool.load_snapshot(observed.get_value()).get_fit_time(permits, count, now);
-        let due = fit_time.max(not_before).max(now);
-        let delay = match pool.layout.check_end(due).check_wait(now, max_wait) {
-            Ok(delay) => delay,
-            Err(denied) => return observed.validate_read().map(|()| Err(denied)),
-        };
-        let is_added = pool.add_permits(observed, permits, due, period, now)?;
-        Ok(if is_added { Ok(Reservation { due, delay, receipt: 0 }) } else { Err(Denied::FOREVER) })
+        let word = observed.get_value();
+        if let Some(next) = pool.allowance.advance_word(word, permits, count)
+            && not_before <= now
+            && now.saturating_add(period) <= pool.layout.get_expiry_time(word)
+        {
+            observed.swap_state(next)?;
+            return Ok(Ok(Reservation { due: now, delay: 0, receipt: 0 }));
+        }
+        let Fit { time: fit_time, spare_permits } =
+            pool.load_snapshot(word).find_fit(permits, count, now);
+        let (mut due, ready_at) = (now, fit_time.max(not_before));
+        if ready_at > now {
+            if let Err(denied) = pool.layout.check_end(ready_at).check_wait(now, max_wait) {
+                return observed.validate_read().map(|()| Err(denied));
+            }
+            due = ready_at;
+        }
+        if !pool.add_permits(observed, permits, due, period, now)? {
+            return Ok(Err(Denied::FOREVER));
+        }
+        if due == now {
+            pool.allowance.record_grant(
+                &pool.layout,
+                [word, observed.get_value()],
+                permits,
+                spare_permits,
+                count,
+            );
+        }
+        Ok(Ok(Reservation { due, delay: due - now, receipt: 0 }))
     }
 
     /// What fits is charged now, and the rest as reservations that fall due when it does.
@@ -141,14 +165,14 @@ impl Algorithm for SlidingLog {
         let rank = queued_permits.saturating_add(permits - 1);
         let (cycle_count, rank) =
             if rank < count { (0, rank) } else { (rank / count, rank % count) };
-        let first_cycle = pool.load_snapshot(word).get_fit_time(rank + 1, count, now).max(now);
+        let first_cycle = pool.load_snapshot(word).find_fit(rank + 1, count, now).time.max(now);
         pool.layout.check_end(first_cycle.saturating_add(cycle_count.saturating_mul(period)))
     }
 
     #[inline(always)]
     fn fits_now(&self, pool: &Pool, word: u64, now: u64, permits: u64) -> bool {
         let count = self.rate.count;
-        permits <= count && pool.load_snapshot(word).get_fit_time(permits, count, now) <= now
+        permits <= count && pool.load_snapshot(word).find_fit(permits, count, now).time <= now
     }
 
     fn get_status(&self, pool: &Pool, word: u64, now: u64) -> QuotaStatus {

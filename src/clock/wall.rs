@@ -121,6 +121,14 @@ impl UnixMapping {
         time.saturating_add_signed(self.offset).max(self.floor)
     }
 
+    /// As `to_unix_time`, but cheaper: a time before the epoch is above 2^63. Also returns whether
+    /// the time stands still.
+    #[inline(always)]
+    pub fn to_present_time(self, now: u64) -> (u64, bool) {
+        let unix_time = now.min(u64::MAX >> 1).wrapping_add_signed(self.offset);
+        (unix_time.max(self.floor), unix_time < self.floor)
+    }
+
     /// The first time at which `unix_time` is reached.
     #[inline(always)]
     pub fn to_timeline(self, unix_time: u64) -> u64 {

@@ -16,7 +16,7 @@ pub struct ThreadCache<T>([Entry<T>; ENTRY_COUNT]);
 
 /// Consecutive, so that limiters that change at about the same time use different entries.
 pub fn create_cache_key() -> u64 {
-    static NEXT: UnorderedU64 = UnorderedU64::new(0);
+    static NEXT: UnorderedU64 = UnorderedU64::new(1);
     NEXT.fetch_add(1, Relaxed)
 }
 

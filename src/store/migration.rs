@@ -15,7 +15,7 @@ use super::cache::create_cache_key;
 use super::generation::{Generation, ReadTime, SinglePolicy};
 use crate::algorithm::{Algorithm, Edit, Origin, saved::SavedState};
 use crate::state::{AtomicState, Retired, UpdateError};
-use crate::sync::{AtomicU64, OnceBox, RwLock, RwLockReadGuard, const_fn};
+use crate::sync::{AtomicU64, OnceBox, RwLock, RwLockReadGuard, UnorderedU64, const_fn};
 
 /// A thread's cache can outlive the limiter, so it holds no generation larger than this.
 const MAX_CACHED_BYTES: usize = 2 << 20;
@@ -69,7 +69,6 @@ type Link<P> = (Option<Successor<P>>, Option<Arc<Plan<P>>>);
 
 /// What a member has once it has migrated.
 struct Successors<P: SinglePolicy> {
-    cache_key: u64,
     migration_count: AtomicU64,
     /// Two copies. The owner locks one at a time, so a reader can always take the other.
     links: [RwLock<Link<P>>; 2],
@@ -100,6 +99,8 @@ pub struct Generations<P: SinglePolicy> {
     /// Inline, so that a limiter whose state never migrates pays for no indirection.
     pub first: Generation<P>,
     successors: OnceBox<Successors<P>>,
+    /// 0 until the first migration. It is here so that a decision need not load `successors` first.
+    cache_key: UnorderedU64,
     /// Whether threads may cache the current generation. A key's is not worth a cache entry.
     is_cacheable: bool,
 }
@@ -107,7 +108,7 @@ pub struct Generations<P: SinglePolicy> {
 impl<P: SinglePolicy> Generations<P> {
     const_fn! {
         pub const fn new(first: Generation<P>, is_cacheable: bool) -> Self {
-            Self { first, successors: OnceBox::new(), is_cacheable }
+            Self { first, successors: OnceBox::new(), cache_key: UnorderedU64::new(0), is_cacheable }
         }
     }
 
@@ -133,7 +134,7 @@ impl<P: SinglePolicy> Generations<P> {
     /// out of date, its word is retired.
     #[inline(always)]
     pub fn with_cached<T>(&self, operation: impl FnOnce(&Generation<P>) -> T) -> Option<T> {
-        let key = self.successors.get()?.cache_key;
+        let key = self.cache_key.load(Relaxed);
         P::with_cache(
             #[inline(always)]
             move |cache| cache.with_entry(key, operation),
@@ -183,7 +184,7 @@ impl<P: SinglePolicy> Generations<P> {
         let successors = self.successors.get().ok_or(Retired)?;
         if self.is_cacheable
             && let Some(Some(cached)) =
-                P::with_cache(|cache| cache.take_entry(successors.cache_key))
+                P::with_cache(|cache| cache.take_entry(self.cache_key.load(Relaxed)))
         {
             return Ok(cached);
         }
@@ -202,10 +203,8 @@ impl<P: SinglePolicy> Generations<P> {
 
     #[inline(never)]
     fn cache_successor(&self, current: Successor<P>) {
-        if let Some(successors) = self.successors.get().filter(|_| self.is_cacheable)
-            && P::Algorithm::get_heap_bytes(&current.state) <= MAX_CACHED_BYTES
-        {
-            P::with_cache(|cache| cache.store_entry(successors.cache_key, current));
+        if self.is_cacheable && P::Algorithm::get_heap_bytes(&current.state) <= MAX_CACHED_BYTES {
+            P::with_cache(|cache| cache.store_entry(self.cache_key.load(Relaxed), current));
         }
     }
 
@@ -241,8 +240,8 @@ impl<P: SinglePolicy> Generations<P> {
     ) -> Result<(u64, u64), Retired> {
         let successors = self.successors.get_or_init(|| {
             let links = [(); 2].map(|()| RwLock::new((None, None)));
-            let cache_key = if self.is_cacheable { create_cache_key() } else { 0 };
-            Box::new(Successors { cache_key, migration_count: AtomicU64::new(0), links })
+            self.cache_key.store(if self.is_cacheable { create_cache_key() } else { 0 }, Relaxed);
+            Box::new(Successors { migration_count: AtomicU64::new(0), links })
         });
         let newest = self.load_newest();
         let current = newest.as_deref().unwrap_or(&self.first);

@@ -109,3 +109,28 @@ fn keys_with_large_quotas_take_memory_by_request() {
         assert!(HEAP.get().1 - bytes < 2 << 20, "{rate}: {} bytes", HEAP.get().1 - bytes);
     }
 }
+
+/// Grants share a search of the pool under the reservation's expiry, which later comes again with the same cursor.
+#[test]
+fn refunded_batch_leaves_no_room_behind() {
+    for refunded_permits in 1..=3 {
+        let (limiter, clock) = create_limiter(SlidingWindow::new(Rate::per_second(8)));
+        let acquire_later = |permits| {
+            clock.advance(millis(1));
+            limiter.try_acquire_n(permits).unwrap()
+        };
+        let first = limiter.try_acquire_n(8).unwrap();
+        clock.advance(millis(1));
+        let reservation = limiter.reserve(1, Duration::MAX).unwrap();
+        limiter.refund(first);
+        [acquire_later(1), acquire_later(1), reservation]
+            .into_iter()
+            .for_each(|grant| limiter.refund(grant));
+        let grant = acquire_later(refunded_permits);
+        acquire_later(5);
+        limiter.refund(grant);
+        clock.advance(millis(994));
+        acquire_later(3);
+        assert!(limiter.try_acquire().is_err(), "{refunded_permits}");
+    }
+}

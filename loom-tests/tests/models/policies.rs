@@ -102,6 +102,23 @@ fn ring_wraps_under_race() {
 }
 
 #[test]
+fn allowance_never_outlasts_room() {
+    let ring = build_direct(SlidingWindow::new(Rate::per_second(8)));
+    // The last grant of each set-up stores an allowance of one permit, or would if there were room.
+    for setup in
+        [&[Acquire(6), Acquire(1)][..], &[Acquire(7), Acquire(1)], &[Acquire(1), Acquire(1)]]
+    {
+        check_race(ring, setup, &[&[Acquire(1)], &[Acquire(1)]]);
+        check_race(ring, setup, &[&[Acquire(1)], &[Reserve(6)]]);
+        check_held(
+            ring,
+            setup,
+            &[&[Acquire(1)], &[UpTo(8), Advance(1_000), Acquire(7), Acquire(1), Acquire(1)]],
+        );
+    }
+}
+
+#[test]
 fn compact_warm_up_word_expands_under_race() {
     let warming = build_direct(create_warming(Rate::per_second(2)));
     let compact = &[Advance(1_000), Acquire(1)];

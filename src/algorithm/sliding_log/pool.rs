@@ -17,6 +17,7 @@
 use alloc::{boxed::Box, vec};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::allowance::Allowance;
 use super::credits::{Credits, get_circular};
 use super::layout::{Layout, OPEN};
 use crate::rate::Rate;
@@ -36,6 +37,14 @@ pub struct Batch {
     pub expires_at: u64,
 }
 
+/// When a request fits under the count.
+pub(super) struct Fit {
+    /// If that is not after now, it may be any time up to now.
+    pub time: u64,
+    /// At least this many more permits fit then.
+    pub spare_permits: u64,
+}
+
 pub(super) struct Entry {
     /// The batch's sealed word.
     pub word: AtomicU64,
@@ -47,6 +56,7 @@ pub struct Pool {
     head: AtomicU64,
     /// Where the last search ended. Any value is safe, so every access is relaxed.
     hint: UnorderedU64,
+    pub(super) allowance: Allowance,
     /// A power of two of them.
     entries: Box<[Entry]>,
     pub(super) credits: Credits,
@@ -97,6 +107,7 @@ impl Pool {
         let pool = Self {
             head: AtomicU64::new(capacity + batch_count),
             hint: UnorderedU64::new(0),
+            allowance: Allowance::new(),
             entries: fields.into_iter().map(create_entry).collect(),
             credits: Credits::new(capacity, can_fill_up.then_some(spare_count / 2)),
             layout,
@@ -183,10 +194,11 @@ impl Pool {
         let (layout, word) = (&self.layout, observed.get_value());
         let credited_at = self.credits.get_last_time();
         let (due, mut expiry) = (due.max(credited_at), layout.unpack_expiry(word));
-        if word & OPEN == 0 || due + period > layout.get_expiry_time(word) {
+        if word & OPEN == 0 || due.saturating_add(period) > layout.get_expiry_time(word) {
             if due > layout.last_due {
                 observed.validate_read()?;
-                let should_move = layout.should_move_origin(now.max(credited_at));
+                let should_move =
+                    due <= layout.end && layout.should_move_origin(now.max(credited_at));
                 return if should_move { Err(UpdateError::NeedsMigration) } else { Ok(false) };
             }
             let index = self.seal_batch(observed)?;
@@ -208,7 +220,7 @@ impl Pool {
         observed.swap_state(layout.advance_word(word, expiry, permits)).map(|()| true)
     }
 
-    /// The general case of [`Snapshot::get_fit_time`]. It takes scalars, so that the snapshot of a
+    /// The general case of [`Snapshot::find_fit`]. It takes scalars, so that the snapshot of a
     /// fast path can stay in registers.
     #[inline(never)]
     fn find_fit_time(&self, word: u64, min_total: u64, now: u64) -> u64 {
@@ -301,16 +313,17 @@ impl Snapshot<'_> {
         self.find_first(|index| self.get_expiry_time(index) > now)
     }
 
-    /// When `permits` fit under `count`. If that is not after `now`, it may be any time up to `now`.
     #[inline(always)]
-    pub fn get_fit_time(&self, permits: u64, count: u64, now: u64) -> u64 {
-        let (min_total, hint) = ((self.total + permits).saturating_sub(count), self.get_hint());
-        let mut fit_time = self.get_expiry_time(hint);
-        let is_first = || hint == self.get_base() || self.get_total(hint - 1) < min_total;
-        if self.get_total(hint) < min_total || fit_time > now && !is_first() {
-            fit_time = self.pool.find_fit_time(self.word, min_total, now);
+    pub fn find_fit(&self, permits: u64, count: u64, now: u64) -> Fit {
+        let (next_total, hint) = (self.total + permits, self.get_hint());
+        let (mut time, max_total) = (self.get_expiry_time(hint), self.get_total(hint) + count);
+        let mut spare_permits = max_total.wrapping_sub(next_total);
+        let is_first = || hint == self.get_base() || self.get_total(hint - 1) + count < next_total;
+        if max_total < next_total || time > now && !is_first() {
+            (time, spare_permits) =
+                (self.pool.find_fit_time(self.word, next_total.saturating_sub(count), now), 0);
         }
-        fit_time.max(self.pool.min_due.load(Relaxed))
+        Fit { time: time.max(self.pool.min_due.load(Relaxed)), spare_permits }
     }
 
     /// The permits that have not expired at `now`. `None` if some that no batch records have not either.

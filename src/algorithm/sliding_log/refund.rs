@@ -82,6 +82,7 @@ impl Pool {
             && permits <= snapshot.newest_permits
         {
             let expiry = self.layout.unpack_expiry(word);
+            self.allowance.clear_range();
             observed.swap_state(match permits == snapshot.newest_permits {
                 true => snapshot.last_word,
                 false => self.layout.advance_word(word, expiry, permits.wrapping_neg()),
