@@ -171,7 +171,10 @@ function window.add_charge(state, permits)
     append_batch(state, now, fitting)
   end
   if cycle_count > 0 then
-    append_batch(state, now + min(window.get_wait(state, count) + (cycle_count - 1) * state.policy.period, MAX_WAIT), count)
+    local due = now + min(window.get_wait(state, count) + (cycle_count - 1) * state.policy.period, MAX_WAIT)
+    append_batch(state, due, count)
+    -- A larger count would otherwise forgive the earlier cycles.
+    state.paused_until = max(state.paused_until, cycle_count > 1 and due or 0)
   end
   if rest > 0 then
     append_batch(state, now + window.get_wait(state, rest), rest)

@@ -175,3 +175,46 @@ async fn refund_without_policy_keeps_supplied_policy() {
     tokio::time::sleep(millis(30)).await;
     assert!((1..=2).contains(&handle.available().await));
 }
+
+#[cfg(feature = "calendar")]
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn quota_beside_bucket_holds_and_resets() {
+    let node = Node::start_node("").await;
+    for backend in list_backends(&node) {
+        let rules = create_rules(
+            &backend,
+            "rate=['100/s', { rate='7/month', time_zone='Pacific/Chatham' }]",
+        );
+        assert_eq!(
+            [count_granted(&rules, "a").await, count_granted(&rules, "b").await],
+            [7, 7],
+            "{backend}"
+        );
+        assert_eq!(rules.get_key_status("api", "a").await.unwrap().remaining, 0);
+        assert!(rules.reset_key("api", "a").await);
+        assert_eq!(
+            [count_granted(&rules, "a").await, count_granted(&rules, "b").await],
+            [7, 0],
+            "{backend}"
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn larger_count_does_not_forgive_overrun_of_large_window() {
+    const COUNT: u64 = 150_000_000_000;
+    let node = Node::start_node("").await;
+    let create_policy = |count| SlidingWindow::new(Rate::per_hour(count));
+    let limiter = atomic_limiter::redis::RedisLimiter::new(
+        node.create_server(),
+        "tokens",
+        create_policy(COUNT),
+    );
+    let key = limiter.select_key("k");
+    key.settle_grant(key.try_acquire_n(COUNT).await.unwrap(), 5 * COUNT).await;
+    limiter.set_policy(create_policy(4 * COUNT));
+    let wait = key.try_acquire().await.unwrap_err().retry_after().unwrap();
+    assert_eq!(wait.as_secs().div_ceil(3_600), 4);
+}
