@@ -1,7 +1,7 @@
 //! An axum service behind the layer. It reloads its config file on SIGHUP, and serves `/metrics`.
 //! Given a state file, it restores its clients' state on start, and saves it every 10 s and on shutdown.
 //!
-//! `cargo run --release --all-features --example server -- [CONFIG.toml] [ADDR] [STATE.json]`
+//! `cargo run --release --all-features --example server -- [CONFIG.toml] [ADDR] [--state=FILE]`
 
 use std::error::Error;
 use std::io::Write;
@@ -47,7 +47,8 @@ fn restore_state(layer: &RateLimitLayer, path: &str) -> Result<(), Box<dyn Error
     if std::fs::exists(path)? {
         layer.restore_snapshot(serde_json::from_slice(&std::fs::read(path)?)?)?;
     }
-    Ok(())
+    // A path that cannot be written is better known now.
+    Ok(save_state(layer, path)?)
 }
 
 /// The rename is atomic, so a crash leaves the old file or the new one.
@@ -86,12 +87,13 @@ fn listen_for_shutdown() -> std::io::Result<impl Future<Output = ()>> {
 
 async fn run_server() -> Result<(), Box<dyn Error>> {
     let (state_files, arguments): (Vec<_>, Vec<_>) =
-        std::env::args().skip(1).partition(|text| text.to_lowercase().ends_with(".json"));
+        std::env::args().skip(1).partition(|text| text.starts_with("--state="));
+    let state_file = state_files.last().map(|text| text["--state=".len()..].to_owned());
     let (addresses, files): (Vec<_>, Vec<_>) =
         arguments.into_iter().partition(|text| text.parse::<SocketAddr>().is_ok());
     let prometheus = metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder()?;
     let layer = RateLimitLayer::from_config(read_config(files.first())?)?;
-    for path in &state_files {
+    if let Some(path) = &state_file {
         restore_state(&layer, path).map_err(|error| format!("{path}: {error}"))?;
     }
     #[cfg(unix)]
@@ -129,7 +131,7 @@ async fn run_server() -> Result<(), Box<dyn Error>> {
         .map_err(|error| format!("{address}: {error}"))?;
     let ((sender, receiver), shutdown) = (mpsc::channel(), listen_for_shutdown()?);
     let saver = std::thread::spawn(move || {
-        state_files.first().map_or(Ok(()), |path| save_periodically(&layer, path, &receiver))
+        state_file.map_or(Ok(()), |path| save_periodically(&layer, &path, &receiver))
     });
     println!("listening on {}", listener.local_addr()?);
     let service = app.into_make_service_with_connect_info::<SocketAddr>();

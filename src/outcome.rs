@@ -174,3 +174,9 @@ impl fmt::Display for Denied {
 }
 
 impl core::error::Error for Denied {}
+
+/// One member's part of a grant's receipt, in its `bits` bits, rounded up to full precision.
+pub(crate) const fn unpack_member_receipt(receipt: u32, index: usize, bits: u32) -> u32 {
+    let dropped_bits = RECEIPT_BITS - bits;
+    (receipt >> (bits * index as u32) << dropped_bits | ((1 << dropped_bits) - 1)) & UNKNOWN_RECEIPT
+}

@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 
 use super::any::AnyAlgorithm;
-use super::{Algorithm, Edit, Origin};
+use super::{Algorithm, Debt, Edit, Origin};
 use crate::clock::WallClock;
 use crate::rate::YEAR;
 use crate::state::AtomicState;
@@ -151,6 +151,7 @@ impl AnyAlgorithm {
         saved: &SavedState,
         next: &Self,
         time: RestoreTime,
+        is_key: bool,
     ) -> SavedMember {
         // The limiter's own timeline may start after the snapshot. This one has the same ticks.
         let age = time.age.min(MAX_AGE);
@@ -160,7 +161,13 @@ impl AnyAlgorithm {
         let [previous, next] = [self, next].map(|algorithm| algorithm.bind_clock(|| wall_clock));
         let mut current =
             previous.create_state(now - age, Origin::Saved { state: saved, is_key: true });
-        if previous != next {
+        if is_key
+            && previous != next
+            && previous.get_status(&current.1, current.0, now).reset_at <= now
+        {
+            // A key that has recovered is as good as unknown.
+            current = next.create_state(now, Origin::Key(Debt::default()));
+        } else if previous != next {
             current = previous.migrate_state(&current.1, current.0, now, &next, Edit::None);
         }
         let mut converted = next.save_member(current, now);

@@ -10,7 +10,7 @@
 //! | `layout.rs` | the word's fields, and the tick |
 //! | `pool.rs` | how batches are appended without a lock, and searched |
 //! | `allowance.rs` | how grants in one tick share a search |
-//! | `refund.rs`, `credits.rs` | how permits are removed in place |
+//! | `refund.rs`, `credits.rs`, `receipt.rs` | how permits are removed in place |
 //! | `migration.rs` | the pool's successor after any other change |
 //! | `saved.rs` | how a pool is copied while it is in use |
 
@@ -19,6 +19,7 @@ mod credits;
 mod layout;
 mod migration;
 mod pool;
+pub mod receipt;
 mod refund;
 mod saved;
 
@@ -33,7 +34,7 @@ use super::{
     Algorithm, Balance, Charge, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime, Refund,
     RefundOutcome, Request, Reservation, Times,
 };
-use crate::outcome::{Denied, NEVER};
+use crate::outcome::{Denied, NEVER, UNKNOWN_RECEIPT};
 use crate::rate::Rate;
 use crate::state::{ObservedState, UpdateError};
 
@@ -74,10 +75,11 @@ impl Algorithm for SlidingLog {
         let word = observed.get_value();
         if let Some(next) = pool.allowance.advance_word(word, permits, count)
             && not_before <= now
-            && now.saturating_add(period) <= pool.layout.get_expiry_time(word)
+            && pool.layout.get_expiry_time(word).wrapping_sub(now.saturating_add(period))
+                < pool.layout.tick
         {
             observed.swap_state(next)?;
-            return Ok(Ok(Reservation { due: now, delay: 0, receipt: 0 }));
+            return Ok(Ok(Reservation { due: now, delay: 0, receipt: UNKNOWN_RECEIPT }));
         }
         let Fit { time: fit_time, spare_permits } =
             pool.load_snapshot(word).find_fit(permits, count, now);
@@ -100,7 +102,13 @@ impl Algorithm for SlidingLog {
                 count,
             );
         }
-        Ok(Ok(Reservation { due, delay: due - now, receipt: 0 }))
+        let receipt = match pool.layout.get_expiry_time(observed.get_value()) - (due + period) {
+            postponement if postponement >= pool.layout.tick => {
+                receipt::pack_postponement(postponement)
+            }
+            _ => UNKNOWN_RECEIPT,
+        };
+        Ok(Ok(Reservation { due, delay: due - now, receipt }))
     }
 
     /// What fits is charged now, and the rest as reservations that fall due when it does.
@@ -142,10 +150,11 @@ impl Algorithm for SlidingLog {
         pool: &Pool,
         observed: &mut ObservedState<'_>,
         now: u64,
-        Refund { reservation: Reservation { due, .. }, returned_permits, .. }: Refund,
+        Refund { reservation: Reservation { due, receipt, .. }, returned_permits, .. }: Refund,
         _: &mut (),
         _: &dyn Fn() -> u64,
     ) -> Result<RefundOutcome, UpdateError> {
+        let due = due.saturating_add(receipt::unpack_postponement(receipt));
         pool.remove_permits(observed, returned_permits, due, self.rate.period, now)
     }
 

@@ -262,7 +262,7 @@ where
             if slot.is_none() {
                 new_word.restore_state(
                     algorithm
-                        .create_word(now, Origin::Key(shard.get_initial_debts(self.hash, now)[0])),
+                        .create_word(now, Origin::Key(shard.get_initial_debts(self.key, now)[0])),
                 );
             }
             let word =
@@ -310,7 +310,7 @@ where
             (self.hash, self.key),
             self.policy.as_ref(),
             now,
-            start_from_debts(shard.get_initial_debts(self.hash, now)),
+            start_from_debts(shard.get_initial_debts(self.key, now)),
         );
         let result = operation(&entry).expect(LOCKED);
         if should_keep(&result) {

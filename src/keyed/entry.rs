@@ -17,13 +17,6 @@ pub fn start_from_debts(debts: Debts) -> impl Fn(usize) -> Origin<'static> {
     move |index| Origin::Key(debts[index])
 }
 
-#[cfg(feature = "serde")]
-pub fn merge_debts(debts: &Debts, others: &[Debt], now: u64) -> Debts {
-    std::array::from_fn(|index| {
-        debts[index].merge_with(others.get(index).copied().unwrap_or_default(), now)
-    })
-}
-
 /// The `policy_version` of a key whose caller supplied its policy. Any default replaces that.
 pub const SUPPLIED_POLICY: u64 = 0;
 

@@ -9,11 +9,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::entry::{Debts, KeyEntry, PINNED_POLICY};
+use super::overflow::{DebtPolicy, OverflowCells, hash_key, raise_cell};
 use super::shard::ShardTable;
 use super::table::{KeyTable, NewState, ShardGuard};
 use crate::algorithm::Debt;
 use crate::policy::Policy;
 use crate::rate::SECOND;
+use crate::store::MAX_MEMBERS;
 use crate::sync::try_lock_mutex;
 
 /// One step of a sweep stops after the shard that brings it to this many slots.
@@ -45,6 +47,15 @@ fn get_repayment_time(debts: &Debts) -> u64 {
 }
 
 impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> KeyTable<K, P, S> {
+    pub fn create_overflow_cells(
+        &self,
+        policy: &DebtPolicy,
+        seed: Option<u64>,
+        cell_count: usize,
+    ) -> OverflowCells {
+        OverflowCells::new(policy.clone(), seed, cell_count, self.get_budget().max_bytes / 8)
+    }
+
     /// Evicts the idle keys of the next few shards. Returns the range of steps taken, unless
     /// another thread is sweeping.
     #[cold]
@@ -73,6 +84,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> KeyTable<K, P, S> {
             }
         }
         self.tables.free_replaced();
+        self.overflow.free_repaid(now);
         let pass_share = (*cursor - start) as u64 * SECOND / self.shards.len() as u64;
         self.next_sweep_at.store(
             now.saturating_add(pass_share.max(slot_count as u64 * SWEEP_NANOS_PER_SLOT)),
@@ -97,22 +109,39 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         [debt.unwrap_or_default(), Debt::default(), Debt::default(), Debt::default()]
     }
 
+    /// What a new key starts from.
+    #[inline]
+    pub fn get_initial_debts<Q: Hash + ?Sized>(&self, key: &Q, now: u64) -> Debts {
+        let mut debts = [Debt { permits: u64::MAX, repaid_at: self.evicted_until }; MAX_MEMBERS];
+        if self.owner.overflow.has_debts(now) {
+            self.owner.overflow.load_debts(key, &mut debts, &self.default.debt_policy, now);
+        }
+        debts
+    }
+
     /// Keeps the debts of a key that the table has no room for.
-    pub fn record_overflow_debts(&mut self, hash: u64, debts: &Debts, now: u64) {
+    pub fn record_overflow_debts(
+        &mut self,
+        key: &K,
+        entry: Option<&Arc<KeyEntry<P>>>,
+        debts: &Debts,
+        now: u64,
+    ) {
         if get_repayment_time(debts) <= now {
             self.evicted_until = self.evicted_until.max(get_repayment_time(debts));
             return;
         }
-        self.raise_overflow_debts(Some(hash), debts, now);
-        self.owner.usage.overflow_count.fetch_add(1, Relaxed);
-    }
-
-    /// As `add_overflow_debts`, and counts their memory.
-    pub fn raise_overflow_debts(&mut self, hash: Option<u64>, debts: &Debts, now: u64) {
-        let (record_bytes, min_cell_count) =
-            (self.get_record_bytes(), 16 + 1_024 / self.owner.shards.len());
-        self.add_overflow_debts(hash, debts, now, min_cell_count);
-        self.set_bytes(self.bytes + self.get_record_bytes() - record_bytes);
+        let (KeyTable { overflow, usage, .. }, policy) = (self.owner, &self.default.debt_policy);
+        let is_foreign = entry.is_some_and(|entry| {
+            entry.get_policy_version() != policy.version || entry.store.get_pause_end() > now
+        });
+        let cell_count = (usage.key_count.load(Relaxed) as usize / 6).max(1_024);
+        overflow.raise_debts(
+            is_foreign,
+            || self.owner.create_overflow_cells(policy, None, cell_count),
+            |cells| raise_cell(cells, hash_key(cells.seed, key), debts, &policy.algorithms, now),
+        );
+        usage.overflow_count.fetch_add(1, Relaxed);
     }
 
     /// Retires and removes a live key, and returns its last debts. `is_reset` voids its grants.
@@ -161,12 +190,6 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         let ledger_expiry = entry.map_or(0, |entry| entry.get_ledger_expiry(now));
         let had_only_default =
             entry.is_none_or(|entry| entry.had_only_version(self.default.version));
-        self.has_foreign_debts |= !is_reset
-            && get_repayment_time(debts) > now
-            && entry.is_some_and(|entry| {
-                entry.get_policy_version() != self.default.version
-                    || entry.store.get_pause_end() > now
-            });
         if is_reset || sequence.is_some() {
             self.advance_sequence(sequence.unwrap_or(0));
         }
@@ -253,9 +276,8 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             candidates.select_nth_unstable_by_key(victim_count, |(rank, ..)| *rank);
         }
         for (_, index, key) in &candidates[..victim_count] {
-            let hash = self.owner.compute_hash(*key);
             let debts = self.remove_slot(&table, *index, *key, false, now);
-            self.record_overflow_debts(hash, &debts, now);
+            self.record_overflow_debts(key, table.get_entry(*index), &debts, now);
         }
         recovered_count + victim_count > 0
     }
@@ -270,7 +292,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
     #[inline]
     fn fits_budget(&self, added_bytes: u64) -> bool {
         added_bytes == 0
-            || self.owner.usage.bytes.load(Relaxed) + added_bytes
+            || self.owner.usage.bytes.load(Relaxed) + self.owner.overflow.get_bytes() + added_bytes
                 <= self.owner.get_budget().max_bytes
     }
 

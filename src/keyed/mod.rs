@@ -6,6 +6,7 @@ mod eviction;
 mod handle;
 mod hasher;
 mod memory;
+mod overflow;
 mod owned;
 mod shard;
 #[cfg(feature = "serde")]
@@ -288,13 +289,14 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
                 self.table.set_budget(Self::compute_budget(&policy, self.max_keys, self.max_bytes));
             }
             if default.policy != policy {
-                *default = Arc::new(DefaultPolicy { policy, version: default.version + 1 });
+                *default = DefaultPolicy::new(policy, default.version + 1);
             }
             Arc::clone(&default)
         };
         for mut shard in self.table.iter_shards() {
             shard.change_default(&default, &time);
         }
+        self.table.overflow.change_policy(default.debt_policy.clone(), time());
         if let Some(payload) = panic.into_inner() {
             resume_unwind(payload);
         }
@@ -493,6 +495,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
     #[cfg(feature = "http")]
     pub(crate) fn clear_keys(&self) {
         self.table.iter_shards().for_each(|mut shard| shard.clear_shard(self.timeline.read_time()));
+        self.table.overflow.free_repaid(u64::MAX);
     }
 
     #[inline]

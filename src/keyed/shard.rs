@@ -9,13 +9,13 @@ use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 
-use super::entry::{Debts, KeyEntry, start_from_debts};
+use super::entry::KeyEntry;
 use super::memory::Slots;
+use super::overflow::DebtPolicy;
 use crate::algorithm::ledger::BucketLedger;
-use crate::algorithm::{Debt, InlineAlgorithm, Ledger};
+use crate::algorithm::{InlineAlgorithm, Ledger};
 use crate::policy::Policy;
 use crate::state::AtomicState;
-use crate::store::MAX_MEMBERS;
 use crate::sync::{AtomicU64, OnceBox};
 
 /// Past this many remembered resets, the shard stops refunding all its earlier grants instead.
@@ -29,6 +29,14 @@ pub struct DefaultPolicy<P> {
     pub policy: P,
     /// Starts at 1.
     pub version: u64,
+    pub debt_policy: DebtPolicy,
+}
+
+impl<P: Policy> DefaultPolicy<P> {
+    pub fn new(policy: P, version: u64) -> Arc<Self> {
+        let algorithms = (0..P::COUNT).map(|index| policy.get_member_algorithm(index)).collect();
+        Arc::new(Self { policy, version, debt_policy: DebtPolicy { algorithms, version } })
+    }
 }
 
 type EntryCells<P> = Box<[OnceLock<Arc<KeyEntry<P>>>]>;
@@ -109,11 +117,6 @@ pub struct Shard<K, P: Policy> {
     /// No recovered key that was evicted had recovered later. New keys start from here, so that a
     /// clock that steps back does not hand out those permits again.
     pub evicted_until: u64,
-    /// The debts of keys that were evicted early, as maxima by hash. New keys start from them.
-    overflow_debts: Vec<Debt>,
-    overflow_expiry: u64,
-    /// Whether they include a pause, or a debt under a policy other than the default.
-    pub has_foreign_debts: bool,
     /// By key ID, for an inline key that was reset: its lowest valid sequence number, and until when that matters.
     resets: HashMap<u64, (u64, u64)>,
     min_sequence: u64,
@@ -133,9 +136,6 @@ impl<K, P: Policy> Shard<K, P> {
             bytes: 0,
             sequence: 0,
             evicted_until: 0,
-            overflow_debts: Vec::new(),
-            overflow_expiry: 0,
-            has_foreign_debts: false,
             resets: HashMap::new(),
             min_sequence: 0,
             recent_resets: VecDeque::new(),
@@ -151,78 +151,6 @@ impl<K, P: Policy> Shard<K, P> {
             table.sequence.store(self.sequence, Relaxed);
         }
         self.sequence
-    }
-
-    fn get_overflow_range(&self, hash: u64) -> std::ops::Range<usize> {
-        let cell_count = self.overflow_debts.len() / P::COUNT;
-        let start = (hash >> 12) as u32 as usize % cell_count.max(1) * P::COUNT;
-        start..self.overflow_debts.len().min(start + P::COUNT)
-    }
-
-    /// What a new key with this hash starts from.
-    #[inline]
-    pub fn get_initial_debts(&self, hash: u64, now: u64) -> Debts {
-        let mut debts = [Debt { permits: u64::MAX, repaid_at: self.evicted_until }; MAX_MEMBERS];
-        if !self.overflow_debts.is_empty() {
-            for (debt, overflow) in
-                debts.iter_mut().zip(&self.overflow_debts[self.get_overflow_range(hash)])
-            {
-                *debt = if debt.repaid_at.max(overflow.repaid_at) > now {
-                    debt.merge_with(*overflow, now)
-                } else {
-                    *debt
-                };
-            }
-        }
-        debts
-    }
-
-    /// A bound on every key that was evicted early.
-    #[cfg(feature = "serde")]
-    pub fn get_max_overflow_debts(&self, now: u64) -> Debts {
-        (self.overflow_debts.chunks(P::COUNT))
-            .fold(Debts::default(), |debts, cell| super::entry::merge_debts(&debts, cell, now))
-    }
-
-    /// Keeps the debts of a key that has no entry, in a table of at least `min_cell_count` cells.
-    /// Without a hash, they are every key's.
-    pub fn add_overflow_debts(
-        &mut self,
-        hash: Option<u64>,
-        debts: &Debts,
-        now: u64,
-        min_cell_count: usize,
-    ) {
-        if self.overflow_debts.is_empty() {
-            self.overflow_debts =
-                vec![Debt::default(); (self.key_count / 8).max(min_cell_count) * P::COUNT];
-        }
-        let range = hash.map_or(0..self.overflow_debts.len(), |hash| self.get_overflow_range(hash));
-        for (overflow, debt) in
-            self.overflow_debts[range].iter_mut().zip(debts[..P::COUNT].iter().cycle())
-        {
-            *overflow = overflow.merge_with(*debt, now);
-            self.overflow_expiry = self.overflow_expiry.max(debt.repaid_at);
-        }
-    }
-
-    /// Converts each overflow debt from `previous` to the default. While some may be foreign, none
-    /// is lowered.
-    fn convert_overflow_debts(&mut self, previous: &P, now: u64) {
-        for cell in self.overflow_debts.chunks_mut(P::COUNT) {
-            let mut debts = Debts::default();
-            debts[..cell.len()].copy_from_slice(cell);
-            let entry = KeyEntry::new(previous, 0, now, start_from_debts(debts), 1, 0);
-            let _never_evicted = entry.store.set_policy(&self.default.policy, &|| now);
-            for (debt, converted) in cell.iter_mut().zip(entry.get_debts(now)) {
-                *debt = if self.has_foreign_debts {
-                    debt.merge_with(converted, now)
-                } else {
-                    converted
-                };
-                self.overflow_expiry = self.overflow_expiry.max(debt.repaid_at);
-            }
-        }
     }
 
     pub fn record_reset(&mut self, key_id: u64) {
@@ -277,7 +205,6 @@ impl<K, P: Policy> Shard<K, P> {
                 *expires_at = self.ledger.get_foreign_expiry(current, now).max(*expires_at);
             }
         }
-        self.convert_overflow_debts(previous, now);
     }
 
     /// From when an inline word restores nothing for a grant that is due by `due`, whoever made it.
@@ -297,10 +224,6 @@ impl<K, P: Policy> Shard<K, P> {
     }
 
     pub fn remove_expired_records(&mut self, now: u64) {
-        if self.overflow_expiry <= now && !self.overflow_debts.is_empty() {
-            (self.overflow_debts, self.has_foreign_debts) = (Vec::new(), false);
-            self.evicted_until = self.evicted_until.max(self.overflow_expiry);
-        }
         if !self.resets.is_empty() {
             self.resets.retain(|_, (_, expires_at)| *expires_at > now);
             self.resets.shrink_to_fit();
@@ -310,7 +233,6 @@ impl<K, P: Policy> Shard<K, P> {
     /// The memory that the shard takes besides its table and keys.
     pub fn get_record_bytes(&self) -> u64 {
         (size_of::<Self>()
-            + size_of_val(&*self.overflow_debts)
             + self.resets.capacity() * 32
             + self.recent_resets.capacity() * size_of::<(u64, u64)>()
             + self.ledger.get_heap_bytes()) as u64

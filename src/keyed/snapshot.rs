@@ -1,5 +1,7 @@
 //! Saves and restores a key table, one shard or one key at a time.
 
+mod overflow;
+
 use std::fmt;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
@@ -7,10 +9,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
+use self::overflow::SavedOverflow;
 use super::KeyedLimiter;
-use super::entry::{Debts, PINNED_POLICY, merge_debts};
+use super::entry::{Debts, PINNED_POLICY};
+use super::overflow::Overflow;
 use super::table::{NewState, ShardGuard};
-use crate::algorithm::any::AnyAlgorithm;
 use crate::algorithm::saved::{RestoreTime, SavedMember};
 use crate::algorithm::{Algorithm, Origin};
 use crate::clock::Clock;
@@ -39,8 +42,7 @@ pub struct SavedTable<K> {
     origin: SnapshotOrigin,
     /// The default policy's members.
     pub policies: Vec<AnyPolicy>,
-    /// A bound on the keys that a full table had evicted. Another process has other hashes.
-    overflow: Option<SavedLimit>,
+    overflow: Option<SavedOverflow>,
     keys: Vec<SavedKey<K>>,
 }
 
@@ -71,8 +73,12 @@ impl<K> Limits for SavedTable<K> {
     const FORMAT: &str = "atomic-limiter/keyed";
 
     fn sum_values(&self) -> u64 {
-        let limits = self.keys.iter().map(|key| &key.limit).chain(&self.overflow);
-        limits.map(SavedLimit::sum_values).fold(0, u64::wrapping_add)
+        let own_values = self
+            .overflow
+            .as_ref()
+            .map_or(0, SavedOverflow::sum_values)
+            .wrapping_add(self.origin.sum_values());
+        self.keys.iter().map(|key| key.limit.sum_values()).fold(own_values, u64::wrapping_add)
     }
 
     fn is_valid(&self) -> bool {
@@ -81,7 +87,7 @@ impl<K> Limits for SavedTable<K> {
                 && key.limit.is_valid_for(key.get_policies(&self.policies))
         };
         self.keys.iter().all(is_valid)
-            && self.overflow.iter().all(|limit| limit.is_valid_for(&self.policies))
+            && self.overflow.iter().all(|overflow| overflow.is_valid_for(self.policies.len()))
     }
 }
 
@@ -90,8 +96,8 @@ struct TableRestore<'a> {
     origin: SnapshotOrigin,
     policies: &'a [AnyPolicy],
     is_repeated: bool,
-    /// A bound on what keys without a slot had used before the restore.
-    live_debts: Debts,
+    /// What evicted keys had used before the restore, which itself may evict more.
+    live_overflow: Option<Overflow>,
 }
 
 /// The state of a key with these debts.
@@ -110,7 +116,7 @@ fn convert_limit(
 ) -> Vec<SavedMember> {
     let members = policies.iter().zip(&limit.states).zip(list_members(*next));
     members
-        .map(|((policy, state), next)| policy.0.convert_saved_state(state, &next.0, time))
+        .map(|((policy, state), next)| policy.0.convert_saved_state(state, &next.0, time, true))
         .collect()
 }
 
@@ -155,9 +161,8 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
         let (default, now) = (self.get_policy(), time());
         let origin = SnapshotOrigin::new(self.table.state_id, &self.timeline, now);
         let policies: Vec<_> = list_members(default).collect();
-        let (mut keys, mut overflow_debts) = (Vec::with_capacity(self.len()), Debts::default());
+        let (mut keys, mut first_key) = (Vec::with_capacity(self.len()), None);
         for shard in self.table.iter_shards() {
-            overflow_debts = merge_debts(&overflow_debts, &shard.get_max_overflow_debts(now), now);
             let Some(table) = &shard.table else { continue };
             // It differs while `set_policy` is under way.
             let shard_policy = &table.default.policy;
@@ -192,6 +197,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
                     }
                     _ => continue,
                 };
+                first_key.get_or_insert_with(|| key.clone());
                 keys.push(SavedKey {
                     key: convert_key(key),
                     own_policy: own_policy.map(Box::new),
@@ -199,8 +205,9 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
                 });
             }
         }
+        // After the keys, so that one that is evicted meanwhile is in either.
         let overflow =
-            has_live_debt(&overflow_debts, now).then(|| save_debts(&default, &overflow_debts, now));
+            SavedOverflow::save_cells(&self.table.overflow, first_key.as_ref(), &policies, now);
         SavedTable { origin, policies, overflow, keys }
     }
 
@@ -212,9 +219,11 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
             origin,
             policies: &policies,
             is_repeated: origin.record_restore(self.table.state_id, &self.last_restored),
-            live_debts: (self.table.iter_shards()).fold(Debts::default(), |debts, shard| {
-                merge_debts(&debts, &shard.get_max_overflow_debts(now), now)
-            }),
+            live_overflow: self
+                .table
+                .overflow
+                .has_debts(now)
+                .then(|| self.table.overflow.copy_cells()),
         };
         let convert = |SavedKey { key, own_policy, limit }| SavedKey {
             key: convert_key(key),
@@ -229,38 +238,26 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
         // Known keys come first, since inserting the others could evict them.
         let has_keys = !self.is_empty();
         let mut unknown_keys = Vec::new();
-        for saved in keys.into_iter().map(convert) {
+        let mut keys = keys.into_iter().map(convert).peekable();
+        if let Some(overflow) = overflow {
+            let (first_key, time) =
+                (keys.peek().map(|saved| &saved.key), origin.read_restore_time(&self.timeline));
+            let bind_policy =
+                |policy: &AnyPolicy| policy.0.bind_clock(|| self.timeline.get_wall_clock());
+            overflow.restore_cells(
+                &self.table,
+                first_key,
+                &policies.iter().map(bind_policy).collect::<Vec<_>>(),
+                time,
+            );
+        }
+        for saved in keys {
             match has_keys && !is_known(&saved) {
                 true => unknown_keys.push(saved),
                 false => self.restore_key(saved, &restore),
             }
         }
         unknown_keys.into_iter().for_each(|saved| self.restore_key(saved, &restore));
-        if let Some(overflow) = overflow {
-            (0..self.table.shards.len())
-                .for_each(|index| self.restore_overflow(index, &overflow, &restore));
-        }
-    }
-
-    fn restore_overflow(&self, shard_index: usize, overflow: &SavedLimit, restore: &TableRestore) {
-        let (mut shard, time) =
-            (self.table.lock_shard(shard_index), restore.origin.read_restore_time(&self.timeline));
-        let (policy, mut debts) = (shard.default.policy, Debts::default());
-        let members = convert_limit(overflow, restore.policies, &policy, time);
-        for ((debt, saved), AnyPolicy(algorithm)) in
-            debts.iter_mut().zip(&members).zip(list_members(policy))
-        {
-            let (word, state) = AnyAlgorithm::create_state(
-                &algorithm,
-                time.now,
-                Origin::Saved { state: &saved.state, is_key: true },
-            );
-            *debt = algorithm.get_debt(&state, word, time.now, 0);
-        }
-        if has_live_debt(&debts, time.now) {
-            shard.has_foreign_debts = true;
-            shard.raise_overflow_debts(None, &debts, time.now);
-        }
     }
 
     fn restore_key(&self, saved: SavedKey<K>, restore: &TableRestore) {
@@ -303,7 +300,16 @@ impl<P: Policy> KeyRestore<'_, P> {
         read_time: crate::store::ReadTime,
     ) -> Option<Debts> {
         let Some((table, index)) = shard.find_slot(self.hash, &saved.key) else {
-            return Some(self.table.live_debts);
+            let mut debts = Debts::default();
+            if let Some(overflow) = &self.table.live_overflow {
+                overflow.load_debts(
+                    &saved.key,
+                    &mut debts,
+                    &shard.default.debt_policy,
+                    self.time.now,
+                );
+            }
+            return Some(debts);
         };
         let (policies, now, is_repeated) =
             (saved.get_policies(self.table.policies), self.time.now, self.table.is_repeated);

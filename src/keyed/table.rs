@@ -11,6 +11,7 @@ use crossbeam_utils::CachePadded;
 use super::KeyHasher;
 use super::entry::{Debts, KeyEntry, PINNED_POLICY, SUPPLIED_POLICY, start_from_debts};
 use super::memory::{ArcCells, Slots};
+use super::overflow::Overflow;
 use super::shard::{DefaultPolicy, Shard, ShardTable, move_word};
 use crate::algorithm::{InlineAlgorithm, Origin};
 use crate::policy::Policy;
@@ -58,6 +59,7 @@ pub struct KeyTable<K, P: Policy, S> {
     max_keys: AtomicU64,
     max_bytes: AtomicU64,
     pub usage: CachePadded<Usage>,
+    pub overflow: Overflow,
     /// The shard that eviction visits next.
     pub sweep_cursor: Mutex<usize>,
 }
@@ -95,7 +97,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> KeyTable<K, P, S> {
             state_id: create_state_id(),
             next_sweep_at: AtomicU64::new(0),
             shards: Box::new([]),
-            default: Mutex::new(Arc::new(DefaultPolicy { policy, version: 1 })),
+            default: Mutex::new(DefaultPolicy::new(policy, 1)),
             max_keys: AtomicU64::new(0),
             max_bytes: AtomicU64::new(0),
             usage: CachePadded::new(Usage {
@@ -103,6 +105,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> KeyTable<K, P, S> {
                 bytes: AtomicU64::new(0),
                 overflow_count: AtomicU64::new(0),
             }),
+            overflow: Overflow::new(),
             sweep_cursor: Mutex::new(0),
         };
         table.configure_budget(budget);
@@ -236,7 +239,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         now: u64,
         get_origin: impl Fn(usize) -> Origin<'a>,
     ) -> KeyEntry<P> {
-        let DefaultPolicy { policy: default, version } = &*self.default;
+        let DefaultPolicy { policy: default, version, .. } = &*self.default;
         let (policy, version) = policy
             .filter(|policy| *policy != default)
             .map_or((default, *version), |policy| (policy, SUPPLIED_POLICY));
@@ -285,7 +288,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
 
     /// Gives `entry` the supplied policy, or the default in place of an older or supplied one.
     pub fn apply_policy(&self, entry: &KeyEntry<P>, supplied: Option<&P>, time: ReadTime<'_>) {
-        let DefaultPolicy { policy: default, version } = &*self.default;
+        let DefaultPolicy { policy: default, version, .. } = &*self.default;
         let (policy, version) = match supplied {
             _ if entry.get_policy_version() == PINNED_POLICY => return,
             Some(policy) if policy != default => (policy, SUPPLIED_POLICY),
@@ -308,10 +311,11 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             self.write_key(hash, key, state, bytes);
         } else {
             let debts = self.get_new_debts(&state, now);
-            if let NewState::Boxed(entry) = &state {
-                self.record_removal(Some(entry), &key, false, &debts, now);
+            let entry = if let NewState::Boxed(entry) = &state { Some(entry) } else { None };
+            if entry.is_some() {
+                self.record_removal(entry, &key, false, &debts, now);
             }
-            self.record_overflow_debts(hash, &debts, now);
+            self.record_overflow_debts(&key, entry, &debts, now);
         }
     }
 

@@ -7,7 +7,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{AnyPolicy, FixedWindow, any::TypedPolicy};
 use crate::error::ConfigError;
-use crate::rate::{DAY, Rate};
+use crate::rate::text::{get_excerpt, parse_rate};
+use crate::rate::{Rate, YEAR};
 
 #[derive(Clone, Copy)]
 pub enum QuotaRate {
@@ -29,13 +30,15 @@ impl QuotaRate {
         text.parse().map(Self::Periodic).or_else(|error| {
             let stem = text.trim_end().trim_end_matches(char::is_alphabetic);
             let unit = text.trim_end()[stem.len()..].to_lowercase();
-            let daily = ["mo", "month", "months"]
-                .contains(&&*unit)
-                .then(|| [stem, "d"].concat().parse::<Rate>());
-            match daily {
-                Some(Ok(Rate { count, period: DAY })) => Ok(Self::Monthly(count)),
-                _ => Err(error),
+            if !["mo", "month", "months"].contains(&&*unit) {
+                return Err(error);
             }
+            let cause = match parse_rate(&[stem, "y"].concat()) {
+                Ok((count @ 1.., YEAR)) => return Ok(Self::Monthly(count)),
+                Ok(_) => "months differ in length, so give days, as in 30d, or a whole count above 0 for one month",
+                Err(cause) => cause,
+            };
+            Err(ConfigError::new(format_args!("rate {:?}", get_excerpt(text)), cause))
         })
     }
 
@@ -47,7 +50,7 @@ impl QuotaRate {
     /// Whether a fixed window of this rate can have a time zone.
     #[cfg(feature = "http")]
     pub fn has_calendar_unit(self) -> bool {
-        !matches!(self, Self::Periodic(rate) if ![DAY, 7 * DAY].contains(&rate.period))
+        !matches!(self, Self::Periodic(rate) if ![1, 7].map(|days| days * crate::rate::DAY).contains(&rate.period))
     }
 
     pub fn to_rate(self) -> Result<Rate, ConfigError> {
@@ -73,10 +76,7 @@ impl QuotaRate {
             }
             #[cfg(not(feature = "calendar"))]
             (_, name) => Err(ConfigError::new(
-                format_args!(
-                    "rate \"{self}\" in {:?}",
-                    crate::rate::text::get_excerpt(name.unwrap_or("UTC"))
-                ),
+                format_args!("rate \"{self}\" in {:?}", get_excerpt(name.unwrap_or("UTC"))),
                 "months and time zones need atomic-limiter's `calendar` feature",
             )),
         }

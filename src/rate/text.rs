@@ -32,7 +32,7 @@ const MAGNITUDES: [&str; 10] =
     ["m", "g", "t", "e", "x", "hundred", "thousand", "million", "billion", "dozen"];
 
 /// The count and the period in nanoseconds. A fractional count stretches the period.
-pub(super) fn parse_rate(input: &str) -> Checked<(u64, u64)> {
+pub(crate) fn parse_rate(input: &str) -> Checked<(u64, u64)> {
     let lowercase = to_lowercase(input)?;
     check_single_rate(&lowercase)?;
     let mut text = Scanner(&lowercase);

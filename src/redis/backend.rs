@@ -10,14 +10,15 @@ use smallvec::SmallVec;
 use super::cache::{CachedDenial, CachedState, StateCache};
 use super::fallback::{FallbackCell, FallbackSeed, FallbackStore};
 use super::keys::{KeyBytes, KeyNaming, append_text, create_key_prefix, create_member_key};
-use super::script::{MAX_MICROS, MemberCall, MemberReply, Reply, ScriptPolicy};
+use super::script::{MAX_MICROS, MemberCall, MemberReply, Reply, ScriptKind, ScriptPolicy};
 use super::server::{Fallback, Server};
 use crate::KeyHasher;
+use crate::algorithm::sliding_log::receipt::{pack_postponement, unpack_postponement};
 use crate::algorithm::{Algorithm, Debt, QuotaStatus, ReadyTime};
 use crate::clock::{Clock, DefaultClock};
 use crate::error::Checked;
 use crate::limiter::limit::Limit;
-use crate::outcome::{Denied, Grant, NEVER, RECEIPT_BITS};
+use crate::outcome::{Denied, Grant, NEVER, RECEIPT_BITS, unpack_member_receipt};
 use crate::policy::{AnyPolicy, Policy, list_members};
 use crate::rate::SECOND;
 use crate::sync::lock_mutex;
@@ -256,9 +257,15 @@ impl KeyCall {
             let grant = grant.map(|grant| {
                 let receipt = grant.get_receipt() >> (bits * index as u32) & ((1 << bits) - 1);
                 let unused = f64::from(receipt + 1) * member.script.get_receipt_unit(bits) - 1.0;
+                let postponement = match member.script.kind {
+                    ScriptKind::SlidingWindow => {
+                        unpack_postponement(unpack_member_receipt(grant.get_receipt(), index, bits))
+                    }
+                    _ => 0,
+                };
                 [
                     grant.get_permits() as f64,
-                    grant.due as f64,
+                    grant.due.saturating_add(postponement.div_ceil(1_000)) as f64,
                     self.find_grant_time(grant).unwrap_or(0) as f64,
                     unused,
                 ]
@@ -363,9 +370,17 @@ impl KeyCall {
         let bits = self.policy.get_receipt_bits();
         let receipts =
             self.policy.members.iter().zip(members).enumerate().map(|(index, (member, answer))| {
-                ((answer.receipt / member.script.get_receipt_unit(bits)) as u32)
-                    .min((1 << bits) - 1)
-                    << (bits * index as u32)
+                let receipt = match member.script.kind {
+                    ScriptKind::SlidingWindow => {
+                        let own_expiry = member.policy.get_rate().period.div_ceil(1_000)
+                            + members[0].wait as u64;
+                        pack_postponement(answer.reset_after.saturating_sub(own_expiry) * 1_000)
+                            >> (RECEIPT_BITS - bits)
+                    }
+                    _ => ((answer.receipt / member.script.get_receipt_unit(bits)) as u32)
+                        .min((1 << bits) - 1),
+                };
+                receipt << (bits * index as u32)
             });
         let stamp = self.backend.hasher.hash_one(&*self.base).wrapping_add(reply.now);
         let wait = members[0].wait;

@@ -16,7 +16,7 @@ const VERSION: u32 = 1;
 pub trait Limits {
     const FORMAT: &str;
 
-    /// The wrapping sum of the numbers in its pauses and states, and of 1 for each limit.
+    /// The wrapping sum of the numbers in its times, pauses and states, and of 1 for each limit.
     fn sum_values(&self) -> u64;
 
     /// Whether every state suits its policy.

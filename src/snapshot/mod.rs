@@ -43,7 +43,7 @@ impl Limits for SavedLimiter {
     const FORMAT: &str = "atomic-limiter/limiter";
 
     fn sum_values(&self) -> u64 {
-        self.limit.sum_values()
+        self.limit.sum_values().wrapping_add(self.origin.sum_values())
     }
 
     fn is_valid(&self) -> bool {
@@ -75,6 +75,10 @@ impl SnapshotOrigin {
             created_at: Duration::from_nanos(get_unix_time(timeline, now)),
             limiter_id: compute_id(state_id),
         }
+    }
+
+    pub fn sum_values(&self) -> u64 {
+        self.created_at.as_secs().wrapping_add(self.created_at.subsec_nanos().into())
     }
 
     pub fn read_restore_time(&self, timeline: &Timeline<impl Clock>) -> RestoreTime {

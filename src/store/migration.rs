@@ -102,7 +102,7 @@ pub struct Generations<P: SinglePolicy> {
     /// 0 until the first migration. It is here so that a decision need not load `successors` first.
     cache_key: UnorderedU64,
     /// Whether threads may cache the current generation. A key's is not worth a cache entry.
-    is_cacheable: bool,
+    pub is_cacheable: bool,
 }
 
 impl<P: SinglePolicy> Generations<P> {

@@ -28,7 +28,7 @@ use core::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use super::{LockMode, MAX_MEMBERS, PolicyLayout, ReadTime, Store, member::Context};
 use crate::algorithm::{Refund, Reservation};
-use crate::outcome::{Grant, RECEIPT_BITS, UNKNOWN_RECEIPT};
+use crate::outcome::{Grant, unpack_member_receipt};
 use crate::state::Retired;
 
 /// A `Charge` needs no permits to be available, and is an overrun of `grant` if there is one. Its
@@ -147,10 +147,7 @@ impl<P: PolicyLayout> Store<P> {
 
     /// One member's part of `grant`, if this state made it.
     fn unpack_grant(&self, index: usize, grant: &Grant, returned_permits: u64) -> Option<Refund> {
-        // The member's part of the receipt, rounded up to full precision.
-        let dropped_bits = RECEIPT_BITS - Self::RECEIPT_BITS;
-        let own_bits = grant.get_receipt() >> (Self::RECEIPT_BITS * index as u32);
-        let receipt = (own_bits << dropped_bits | ((1 << dropped_bits) - 1)) & UNKNOWN_RECEIPT;
+        let receipt = unpack_member_receipt(grant.get_receipt(), index, Self::RECEIPT_BITS);
         let reservation = Reservation { due: grant.due, delay: grant.delay, receipt };
         let (sequence, granted_permits) = (self.find_sequence(grant)?, grant.get_permits());
         Some(Refund { reservation, sequence, granted_permits, returned_permits })

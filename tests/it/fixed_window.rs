@@ -272,6 +272,7 @@ fn settings_round_trip_through_serde() {
     let paris = FixedWindow::per_month(1_000).with_time_zone("Europe/Paris");
     for (text, expected) in [
         ("policy = 'Fixed Window'\nrate = '5/min'", FixedWindow::new(Rate::per_minute(5))),
+        ("rate = '1000000000000000/month'", FixedWindow::per_month(1_000_000_000_000_000)),
         ("rate = '1k per Month '", FixedWindow::per_month(1_000)),
         ("rate = '1000/1mo'\ntime_zone = 'europe/paris'", paris),
     ] {

@@ -76,7 +76,13 @@ fn fixed_window_settings_apply_or_name_cause() {
     assert_eq!(send_line(&layer, "GET /").headers()["ratelimit"], r#""/**";r=4;t=54000"#);
     let (layer, _) = create_layer("rule=[{path='/**', rate=[{rate='1/s', burst=7}, '99/month']}]");
     assert_eq!(count_granted(&layer, "GET /", &[]), 7);
+    let (layer, _) = create_layer(
+        "rule=[{path='/**', key='ip', policy='sliding-window', rate={rate='5/day', policy='fixed-window', time_zone='Asia/Tokyo'}, overrides={'192.0.2.1'='2/month'}}]",
+    );
+    assert_eq!(send_line(&layer, "GET /").headers()["ratelimit"], r#""/**";r=1;t=2646000"#);
     for (settings, cause) in [
+        ("rate={rate='5/s', burst=2}, burst=4", "both"),
+        ("rate='0/month'", "above 0"),
         ("rate='5/day', time_zone='UTC'", "applies to none"),
         ("rate={rate='5/day', time_zone='UTC'}", "has no time_zone"),
         ("rate={rate='5/h', policy='fixed-window', time_zone='UTC'}", "one day"),

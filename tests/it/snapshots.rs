@@ -204,6 +204,38 @@ fn full_table_grants_no_key_more_after_restore() {
 }
 
 #[test]
+fn evicted_debts_reach_no_more_new_keys_after_restore() {
+    let policy = FixedWindow::new(Rate::per_day(5));
+    let saved = KeyedLimiter::with_clock(policy, ManualClock::new()).with_max_keys(1_000);
+    (0..1_100u64).for_each(|key| _ = saved.try_acquire_up_to(&key, 5));
+    let (text, restored) = (
+        serde_json::to_string(&saved.create_snapshot()).unwrap(),
+        KeyedLimiter::with_clock(policy, ManualClock::new()),
+    );
+    restored.restore_snapshot(serde_json::from_str(&text).unwrap()).unwrap();
+    assert!(
+        saved.overflow_count() > 0
+            && (0..3_000).all(|key| restored.available(&key) == saved.available(&key))
+    );
+    // These keys hash differently, so nothing tells which were evicted.
+    let narrowed = KeyedLimiter::with_clock(policy, ManualClock::new());
+    narrowed.restore_snapshot(serde_json::from_str(&text).unwrap()).unwrap();
+    assert!((0..1_100u16).all(|key| narrowed.available(&key) == 0));
+}
+
+#[test]
+fn key_that_has_recovered_starts_unused_under_new_policy() {
+    let saved = KeyedLimiter::with_clock(FixedWindow::new(Rate::per_day(100)), ManualClock::new());
+    saved.try_acquire(&0).unwrap();
+    let restored = KeyedLimiter::with_clock(
+        SlidingWindow::new(Rate::per_day(1_000)),
+        ManualClock::with_system_time(UNIX_EPOCH + millis(86_400_000)),
+    );
+    restored.restore_snapshot(saved.create_snapshot()).unwrap();
+    assert_eq!(restored.available(&0), 1_000);
+}
+
+#[test]
 fn snapshot_beside_decisions_has_every_earlier_grant() {
     const COUNT: u64 = 20_000;
     let policy = SlidingWindow::new(Rate::new(COUNT, Duration::from_secs(3_600)));
@@ -260,6 +292,7 @@ fn bad_snapshot_is_error_that_names_cause() {
     for (original, replacement, cause) in [
         ("format_version = 1", "format_version = 2", "reads version 1"),
         ("/keyed", "/limiter", "must be \"atomic-limiter/keyed\""),
+        ("secs = 0", "secs = 7", "checksum"),
         (", 123]", ", 12]", "checksum"),
         ("sliding-window", "token-bucket", "does not suit"),
         (&text, "name = 'other'", "`format`"),

@@ -1,7 +1,7 @@
 //! How a window's permits are removed in place. The caller holds the settlement lock.
 //!
-//! Permits come from the first batch that expires no earlier than the grant. That is its own, or
-//! one with an earlier expiry than the batch that the grant joined, which errs towards refusing.
+//! Permits come from the first batch that expires no earlier than the grant's receipt says. That is
+//! its own or, if the receipt is too coarse, an earlier one, which errs towards refusing.
 //!
 //! - From the open batch, one swap moves the cursor back.
 //! - An entry's total cannot be lowered, since a late write would raise it again. Only differences

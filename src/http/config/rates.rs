@@ -48,13 +48,21 @@ impl RateSettings {
             let same_period =
                 replaced.iter().find(|(other, _)| get_period(*other) == get_period(rate));
             let inherited = same_period.map_or(self, |(_, settings)| settings);
-            let policy = own.policy.or_else(|| inherited.policy.clone());
+            // A policy for all of a rule's rates is not meant for the one that only a fixed window can hold.
+            let is_month_among_others =
+                get_period(rate).is_none() && rates.as_list().len() + replaced.len() > 1;
+            let policy =
+                own.policy.or_else(|| inherited.policy.clone().filter(|_| !is_month_among_others));
+            if own.burst.and(self.burst).is_some() {
+                Err("burst is set both in the rule and in its rate")?;
+            }
             let is_fixed = normalize_choice(policy.as_deref().unwrap_or(rate.get_default_policy()))
                 == "fixedwindow";
             let time_zone = inherited
                 .time_zone
                 .as_ref()
                 .or(self.time_zone.as_ref())
+                .or_else(|| replaced.iter().find_map(|(_, settings)| settings.time_zone.as_ref()))
                 .filter(|_| is_fixed && rate.has_calendar_unit());
             Ok((
                 rate,

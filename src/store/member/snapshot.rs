@@ -45,8 +45,12 @@ impl<P: SinglePolicy> MemberStore<P> {
         let Settlements { ledger, min_sequence } = &mut *lock_mutex(&self.settlements);
         let (now, time) = (restoration.time.now, context.time);
         let next = self.read_policy(time, |policy| (*policy.get_algorithm()).into())?;
-        let saved =
-            restoration.algorithm.convert_saved_state(restoration.state, &next, restoration.time);
+        let saved = restoration.algorithm.convert_saved_state(
+            restoration.state,
+            &next,
+            restoration.time,
+            !self.generations.is_cacheable,
+        );
         let is_changed = self.update_state(time, |current, observed| {
             let algorithm = current.policy.get_algorithm();
             // Guava's limiter starts empty, which is not a charge to keep.

@@ -169,7 +169,9 @@ pub fn check_window_batches(choices: &mut Choices<'_>) {
                     Ok(grant) => {
                         assert_eq!(grant.delay(), wait, "{permits} at {now}: {:?}", list.batches);
                         list.add_permits(permits, due);
-                        open.push((due, grant));
+                        // It has joined the newest batch. A receipt is kept for a grant below 2^32.
+                        let joined_due = list.batches.last().unwrap().0 - PERIOD;
+                        open.push((if permits >> 32 == 0 { joined_due } else { due }, grant));
                     }
                     Err(denied) => {
                         assert!(due - now > max_wait, "{permits} at {now}: {:?}", list.batches);
