@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 
 use super::any::AnyAlgorithm;
-use super::{Algorithm, Debt, Edit, Origin};
+use super::{Algorithm, Debt, Edit, OTHER_ALGORITHM, Origin};
 use crate::clock::WallClock;
 use crate::rate::YEAR;
 use crate::state::AtomicState;
@@ -72,6 +72,25 @@ impl SavedState {
                     sum.wrapping_add_signed(*expires_in).wrapping_add(*permits)
                 })
             }
+        }
+    }
+
+    /// A sliding window, `age` later.
+    fn remove_expired_batches(&self, algorithm: &AnyAlgorithm, age: u64) -> SavedMember {
+        let Self::SlidingWindow { closed_for, batches } = self else {
+            unreachable!("{OTHER_ALGORITHM}")
+        };
+        let aged = batches
+            .iter()
+            .map(|(expires_in, permits)| (expires_in.saturating_sub_unsigned(age), *permits));
+        let batches: Vec<_> =
+            aged.filter(|(expires_in, permits)| *expires_in > 0 && *permits > 0).collect();
+        let closed_for = closed_for.saturating_sub(age);
+        let has_recovered = batches.is_empty() && closed_for == 0;
+        SavedMember {
+            algorithm: *algorithm,
+            state: Self::SlidingWindow { closed_for, batches },
+            has_recovered,
         }
     }
 
@@ -153,27 +172,29 @@ impl AnyAlgorithm {
         time: RestoreTime,
         is_key: bool,
     ) -> SavedMember {
-        // The limiter's own timeline may start after the snapshot. This one has the same ticks.
         let age = time.age.min(MAX_AGE);
+        if self == next && matches!(saved, SavedState::SlidingWindow { .. }) {
+            return saved.remove_expired_batches(next, age);
+        }
+        // The limiter's own timeline may start after the snapshot. This one has the same ticks.
         let now = (YEAR + age).next_multiple_of(ALIGNMENT) + time.now % ALIGNMENT;
         let wall_clock =
             WallClock { offset: time.unix_time.wrapping_sub(now).cast_signed(), system: None };
         let [previous, next] = [self, next].map(|algorithm| algorithm.bind_clock(|| wall_clock));
-        let mut current =
+        let (word, state) =
             previous.create_state(now - age, Origin::Saved { state: saved, is_key: true });
-        if is_key
-            && previous != next
-            && previous.get_status(&current.1, current.0, now).reset_at <= now
-        {
+        let current = match previous == next {
+            true => (word, state),
             // A key that has recovered is as good as unknown.
-            current = next.create_state(now, Origin::Key(Debt::default()));
-        } else if previous != next {
-            current = previous.migrate_state(&current.1, current.0, now, &next, Edit::None);
+            false if is_key && previous.get_status(&state, word, now).reset_at <= now => {
+                next.create_state(now, Origin::Key(Debt::default()))
+            }
+            false => previous.migrate_state(&state, word, now, &next, Edit::None),
+        };
+        let converted = next.save_member(current, now);
+        match converted.state {
+            SavedState::SlidingWindow { .. } => converted.state.remove_expired_batches(&next, 0),
+            _ => converted,
         }
-        let mut converted = next.save_member(current, now);
-        if let SavedState::SlidingWindow { batches, .. } = &mut converted.state {
-            batches.retain(|(expires_in, _)| *expires_in > 0);
-        }
-        converted
     }
 }

@@ -296,6 +296,15 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
                 <= self.owner.get_budget().max_bytes
     }
 
+    /// Grows the table to hold `key_capacity` keys, if the budget allows.
+    #[cfg(feature = "serde")]
+    pub fn reserve_slots(&mut self, key_capacity: usize) {
+        let growth_bytes = self.get_growth_bytes(key_capacity);
+        if growth_bytes > 0 && self.fits_budget(growth_bytes) {
+            self.rebuild_table(key_capacity);
+        }
+    }
+
     /// Counts one more key and makes a free slot for it, unless the budget has no room.
     #[inline]
     pub fn claim_capacity(&mut self, bytes: u64, state: &NewState<P>, now: u64) -> bool {

@@ -238,6 +238,10 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
         // Known keys come first, since inserting the others could evict them.
         let has_keys = !self.is_empty();
         let mut unknown_keys = Vec::new();
+        let keys_per_shard = keys.len().min(self.max_keys()) / self.table.shards.len();
+        for index in (0..self.table.shards.len()).filter(|_| keys_per_shard > 0) {
+            self.table.lock_shard(index).reserve_slots(keys_per_shard);
+        }
         let mut keys = keys.into_iter().map(convert).peekable();
         if let Some(overflow) = overflow {
             let (first_key, time) =
@@ -258,6 +262,12 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
             }
         }
         unknown_keys.into_iter().for_each(|saved| self.restore_key(saved, &restore));
+        // Keys that had recovered took no slot.
+        for mut shard in
+            self.table.iter_shards().filter(|shard| shard.key_count < keys_per_shard / 2)
+        {
+            shard.rebuild_table(shard.key_count);
+        }
     }
 
     fn restore_key(&self, saved: SavedKey<K>, restore: &TableRestore) {
