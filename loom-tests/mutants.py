@@ -69,13 +69,24 @@ MUTANTS = [
            "self.valid_until.store(next_bound, Release)", "self.valid_until.store(next_bound, Relaxed)"),
     Mutant("a clock that ignores its floor", "clock::", "clock/anchor.rs",
            "self.floor.fetch_max(now, Relaxed).max(now)", "trusted.min(now)"),
+    Mutant("an entry that is evicted although it was charged meanwhile", "keyed::window_eviction", "keyed/entry.rs",
+           "evicted_count == P::COUNT && is_evictable(&debts)", "evicted_count == P::COUNT"),
+    Mutant("a demotion that does not retire the entry's last word", "keyed::demotion", "store/member.rs",
+           "observed.retire_if_unchanged()", "Ok::<(), UpdateError>(())"),
+    Mutant("a settlement on a copy that overwrites a racing grant", "keyed::inline_settlement", "keyed/lookup.rs",
+           "observed.swap_state(word).map(|()| result)", "Ok((table.slots.get_word(index).restore_state(word), result).1)"),
+    Mutant("a hazard that is not checked against the cell again", "keyed::growth", "keyed/memory.rs",
+           "Some(value) if value.addr().get() as u64 == address =>", "Some(value) =>"),
+    Mutant("a table that is freed under a reader's hazard", "keyed::growth", "keyed/memory.rs",
+           "replaced.retain(is_in_use);", "replaced.clear();"),
     Mutant("a table pointer that is published relaxed", "keyed::growth", "keyed/memory.rs",
            "self.cells[index].swap(pointer, AcqRel)", "self.cells[index].swap(pointer, Relaxed)"),
 ]
 
 
 def run_cargo_test(*arguments: str) -> subprocess.CompletedProcess[str]:
-    command = ["cargo", "test", "--quiet", "-p", "loom-tests", "--test", "models", *arguments]
+    # A mutant fails early, so its build takes longer than its models.
+    command = ["cargo", "test", "--config", "profile.dev.package.loom-tests.opt-level=0", "--quiet", "-p", "loom-tests", "--test", "models", *arguments]
     environment = os.environ | {"RUST_BACKTRACE": "0"}
     return subprocess.run(command, cwd=COPY, env=environment, capture_output=True, text=True)
 

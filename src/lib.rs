@@ -83,7 +83,7 @@ pub use clock::TokioClock;
 pub use clock::{Clock, DefaultClock, ManualClock};
 pub use error::ConfigError;
 #[cfg(all(feature = "keyed", feature = "serde"))]
-pub use keyed::KeyedSnapshot;
+pub use keyed::snapshot::KeyedSnapshot;
 #[cfg(feature = "keyed")]
 pub use keyed::{KeyHandle, KeyHasher, KeyedLimiter, OwnedKeyHandle};
 pub use limiter::{Lease, Limiter};

@@ -1,5 +1,6 @@
 //! Per-key limits.
 
+use std::collections::VecDeque;
 use std::hash::Hash;
 use std::net::IpAddr;
 use std::num::NonZeroU32;
@@ -9,12 +10,15 @@ use std::time::{Duration, Instant};
 use atomic_limiter::{
     Clock, DefaultClock, KeyedLimiter, Limiter, ManualClock, Rate, SlidingWindow, TokenBucket,
 };
+use dashmap::DashMap;
 use governor::RateLimiter;
 
 use benches::harness::{
     Contender, Report, keep_result, measure_latency, run_threads, time_per_thread,
 };
-use benches::peers::{EXHAUSTED_RATE, UNREACHED_RATE, to_quota};
+use benches::peers::{
+    EXHAUSTED_RATE, SLOW_BUCKET, UNREACHED_RATE, create_deep_bucket, create_governor, to_quota,
+};
 
 fn time_random_keys<'a, K: Sync>(
     name: &'static str,
@@ -94,6 +98,70 @@ fn add_key_rows<K: Hash + Eq + Clone + Send + Sync + 'static>(
     }
 }
 
+/// Keys with a plan, a settlement or a window, each beside a peer that does the same job.
+fn add_paid_key_rows(report: &mut Report, keys: &[u64]) {
+    let plans = [1_000, 2_000, 5_000].map(create_deep_bucket);
+    let select_plan = |key: &u64| plans[*key as usize % 3];
+    let (ours, governors) = (&KeyedLimiter::new(TokenBucket::new(EXHAUSTED_RATE)), &DashMap::new());
+    for key in keys {
+        assert!(
+            ours.select_key(key).with_policy(select_plan(key)).try_acquire_n(1_000_000).is_ok()
+        );
+        governors.insert(*key, create_governor(select_plan(key)));
+    }
+    let contenders = vec![
+        time_random_keys("", 1, true, keys, |key| {
+            keep_result(ours.select_key(key).with_policy(select_plan(key)).try_acquire())
+        }),
+        time_random_keys("a `DashMap` of governors", 1, true, keys, |key| {
+            governors.get(key).is_some_and(|limiter| keep_result(limiter.check()))
+        }),
+    ];
+    report.add_row("10000 u64 keys, `with_policy` on three plans, 1 thr.", contenders);
+
+    let [plain, newest, older] = &[(); 3].map(|()| KeyedLimiter::new(SLOW_BUCKET));
+    for key in keys {
+        let [_, grant, older_grant] =
+            [plain, newest, older].map(|table| table.try_acquire_n(key, 1_000_000).unwrap());
+        newest.select_key(key).settle_grant(grant, 900_000);
+        older.try_acquire(key).unwrap();
+        older.select_key(key).settle_grant(older_grant, 900_000);
+    }
+    for (label, settled) in [("newest grant", newest), ("older grant", older)] {
+        let contenders = vec![
+            time_random_keys("", 1, true, keys, |key| keep_result(settled.try_acquire(key))),
+            time_random_keys("plain keys", 1, true, keys, |key| {
+                keep_result(plain.try_acquire(key))
+            }),
+        ];
+        report
+            .add_row(format!("10000 u64 keys, each with its {label} settled, 1 thr."), contenders);
+    }
+
+    // About 20 requests of each key are live.
+    let rate = Rate::new(1_000, Duration::from_millis(20));
+    let (windows, queues) =
+        (&KeyedLimiter::new(SlidingWindow::new(rate)), &DashMap::<u64, VecDeque<u64>>::new());
+    let check_queue = move |key: &u64| {
+        let (mut queue, now) = (queues.entry(*key).or_default(), DefaultClock.now_nanos());
+        while queue.front().is_some_and(|expires_at| *expires_at <= now) {
+            queue.pop_front();
+        }
+        (queue.len() < rate.count() as usize)
+            .then(|| queue.push_back(now + rate.period().as_nanos() as u64))
+            .is_some()
+    };
+    assert!(
+        keys.iter()
+            .all(|key| (0..20).all(|_| windows.try_acquire(key).is_ok() && check_queue(key)))
+    );
+    let contenders = vec![
+        time_random_keys("", 1, true, keys, |key| keep_result(windows.try_acquire(key))),
+        time_random_keys("a `DashMap` of `VecDeque`s", 1, true, keys, check_queue),
+    ];
+    report.add_row("10000 u64 keys, windows that have grown, 1 thr.", contenders);
+}
+
 pub fn time_keys(report: &mut Report) {
     use Traffic::{Active, Recovering, Zipf};
     report.start_section("Keys", "ns");
@@ -114,26 +182,8 @@ pub fn time_keys(report: &mut Report) {
         format!("user-{index}@example.com")
     });
 
-    let keys: Vec<u64> = (0..10_000).collect();
-    let (windows, governor) = (
-        &KeyedLimiter::new(SlidingWindow::new(Rate::new(100, Duration::from_micros(100)))),
-        &RateLimiter::keyed(to_quota(UNREACHED_RATE)),
-    );
-    let (plans, plan) =
-        (&KeyedLimiter::new(TokenBucket::new(EXHAUSTED_RATE)), TokenBucket::new(UNREACHED_RATE));
-    let time_governor =
-        || time_random_keys("governor", 1, true, &keys, |key| keep_result(governor.check_key(key)));
-    report.add_row(
-        "10000 u64 keys, windows, 1 thr.",
-        vec![
-            time_random_keys("", 1, true, &keys, |key| keep_result(windows.try_acquire(key))),
-            time_governor(),
-        ],
-    );
-    let with_policy = time_random_keys("", 1, true, &keys, |key| {
-        keep_result(plans.select_key(key).with_policy(plan).try_acquire())
-    });
-    report.add_row("10000 u64 keys, `with_policy`, 1 thr.", vec![with_policy, time_governor()]);
+    let (keys, plan): (Vec<u64>, _) = ((0..10_000).collect(), TokenBucket::new(UNREACHED_RATE));
+    add_paid_key_rows(report, &keys);
 
     const KEY_COUNT: u64 = 1_000_000;
     let time_fill = |threads: u64, call: &(dyn Fn(u64) -> bool + Sync)| {
@@ -213,6 +263,19 @@ pub fn measure_memory(report: &mut Report) {
             &[("", own), ("governor", theirs)],
         );
     }
+    let (start, plans) = (measure_heap(), KeyedLimiter::new(TokenBucket::new(EXHAUSTED_RATE)));
+    let select_plan = |key| TokenBucket::new(Rate::per_hour(2 + key % 3));
+    assert!(
+        (0..1_000_000).all(|key| plans
+            .select_key(&key)
+            .with_policy(select_plan(key))
+            .try_acquire()
+            .is_ok())
+    );
+    report.add_figures(
+        "1000000 u64 keys on three plans, bytes each",
+        &[("", (measure_heap() - start) / 1e6)],
+    );
     let (start, clock) = (measure_heap(), ManualClock::new());
     let _direct = Limiter::new(SlidingWindow::new(Rate::per_minute(150_000_000)));
     let middle = measure_heap();

@@ -208,13 +208,8 @@ impl Algorithm for AnyAlgorithm {
         dispatch!(self, state, |algorithm, state| algorithm.get_status(state, word, now))
     }
 
-    fn get_debt(&self, state: &AnyState, word: u64, now: u64, paused_until: u64) -> Debt {
-        dispatch!(self, state, |algorithm, state| algorithm.get_debt(
-            state,
-            word,
-            now,
-            paused_until
-        ))
+    fn get_debt(&self, state: &AnyState, word: u64, now: u64) -> Debt {
+        dispatch!(self, state, |algorithm, state| algorithm.get_debt(state, word, now))
     }
 
     fn get_balance(&self, state: &AnyState, word: u64, now: u64) -> Balance {

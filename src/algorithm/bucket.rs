@@ -173,11 +173,8 @@ impl Algorithm for Gcra {
         self.compute_status(word, now)
     }
 
-    fn get_debt(&self, _: &(), word: u64, now: u64, paused_until: u64) -> Debt {
-        let is_paused = paused_until > now;
-        let paused =
-            if is_paused { self.get_position(paused_until) + self.burst_tolerance } else { 0 };
-        self.compute_debt(word.max(paused), now)
+    fn get_debt(&self, _: &(), word: u64, now: u64) -> Debt {
+        self.compute_debt(word, now)
     }
 
     fn get_balance(&self, _: &(), word: u64, now: u64) -> Balance {

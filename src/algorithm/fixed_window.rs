@@ -103,12 +103,6 @@ impl WindowCounter {
         }
     }
 
-    /// When the window that holds `time` ends.
-    pub fn get_end_time(&self, time: u64) -> u64 {
-        let mapping = self.wall_clock.load_mapping(0);
-        self.get_start_time(mapping, self.get_index(mapping, time) + 1)
-    }
-
     #[inline]
     fn get_reset_time(&self, mapping: UnixMapping, word: u64) -> u64 {
         let (index, used_permits) = self.unpack_word(word);
@@ -375,16 +369,14 @@ impl Algorithm for WindowCounter {
         QuotaStatus { now, limit, remaining, reset_at: self.get_reset_time(mapping, word) }
     }
 
-    fn get_debt(&self, _: &(), word: u64, now: u64, paused_until: u64) -> Debt {
+    fn get_debt(&self, _: &(), word: u64, now: u64) -> Debt {
         let (mapping, count) = (self.wall_clock.load_mapping(now), self.rate.count);
         // With nothing used, a later window only closes those before it.
         let permits = match self.unpack_word(word) {
             (_, 0) => count,
             (_, used_permits) => used_permits,
         };
-        let debt = Debt { permits, repaid_at: self.get_reset_time(mapping, word) };
-        let repaid_at = if paused_until > now { self.get_end_time(paused_until - 1) } else { 0 };
-        debt.merge_with(Debt { permits: count, repaid_at }, now)
+        Debt { permits, repaid_at: self.get_reset_time(mapping, word) }
     }
 
     fn get_balance(&self, _: &(), word: u64, now: u64) -> Balance {

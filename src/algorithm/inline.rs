@@ -68,7 +68,7 @@ impl InlineAlgorithm<'_> {
 
     #[inline]
     pub fn get_debt(self, word: u64, now: u64) -> Debt {
-        dispatch!(self, |algorithm| algorithm.get_debt(&(), word, now, 0))
+        dispatch!(self, |algorithm| algorithm.get_debt(&(), word, now))
     }
 
     /// The highest word that has recovered by `time`.

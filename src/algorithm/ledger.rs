@@ -136,13 +136,6 @@ impl BucketLedger {
         self.changes.push_back(PolicyChange { previous, changed_at: now, had_debt, sequences });
     }
 
-    /// From when a grant that is due by `due` restores nothing, even if it was made under a policy
-    /// that this ledger does not know. Its receipt and its cost can then each stand for a burst.
-    pub fn get_foreign_expiry(&self, current: &Gcra, due: u64) -> u64 {
-        let policies = self.changes.iter().map(|change| &change.previous).chain([current]);
-        policies.map(|gcra| gcra.get_refill_time(gcra.get_refill_time(due))).fold(0, u64::max)
-    }
-
     pub(super) fn apply_refund(
         &mut self,
         gcra: &Gcra,

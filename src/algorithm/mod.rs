@@ -244,7 +244,7 @@ impl QuotaStatus {
 }
 
 /// An upper bound on a state's use: at most `permits` are in use, and none after `repaid_at`.
-#[derive(Clone, Copy, Default, Debug)]
+#[derive(Clone, Copy, Default, Debug, PartialEq)]
 pub struct Debt {
     pub permits: u64,
     pub repaid_at: u64,
@@ -376,8 +376,7 @@ pub trait Algorithm: Copy + Send + Sync + 'static {
 
     fn get_status(&self, state: &Self::State, word: u64, now: u64) -> QuotaStatus;
 
-    /// `paused_until` is the end of a pause that the debt must cover, or 0.
-    fn get_debt(&self, state: &Self::State, word: u64, now: u64, paused_until: u64) -> Debt;
+    fn get_debt(&self, state: &Self::State, word: u64, now: u64) -> Debt;
 
     fn get_balance(&self, state: &Self::State, word: u64, now: u64) -> Balance;
 

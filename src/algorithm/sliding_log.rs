@@ -191,11 +191,10 @@ impl Algorithm for SlidingLog {
         QuotaStatus { now, limit, remaining, reset_at: snapshot.get_last_expiry() }
     }
 
-    fn get_debt(&self, pool: &Pool, word: u64, now: u64, paused_until: u64) -> Debt {
+    fn get_debt(&self, pool: &Pool, word: u64, now: u64) -> Debt {
         let (snapshot, count) = (pool.load_snapshot(word), self.rate.count);
         let permits = snapshot.count_live(now).unwrap_or(count);
-        let debt = Debt { permits, repaid_at: snapshot.get_last_expiry() };
-        debt.merge_with(Debt { permits: count, repaid_at: paused_until }, now)
+        Debt { permits, repaid_at: snapshot.get_last_expiry() }
     }
 
     fn get_balance(&self, pool: &Pool, word: u64, now: u64) -> Balance {

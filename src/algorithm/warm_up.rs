@@ -443,11 +443,8 @@ impl Algorithm for WarmUp {
     }
 
     /// Warmth is dropped, which only slows the key down.
-    fn get_debt(&self, state: &WarmUpState, word: u64, _: u64, paused_until: u64) -> Debt {
-        Debt {
-            permits: 1,
-            repaid_at: self.get_free_time(state.load_period(word)).max(paused_until),
-        }
+    fn get_debt(&self, state: &WarmUpState, word: u64, _: u64) -> Debt {
+        Debt { permits: 1, repaid_at: self.get_free_time(state.load_period(word)) }
     }
 
     fn get_balance(&self, state: &WarmUpState, word: u64, now: u64) -> Balance {

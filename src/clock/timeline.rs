@@ -74,6 +74,11 @@ impl<C: Clock> Timeline<C> {
         WallClock { offset: self.wall_offset.load(Relaxed).cast_signed(), system }
     }
 
+    #[cfg(any(feature = "keyed", all(feature = "serde", feature = "std")))]
+    pub fn get_unix_time(&self, now: u64) -> u64 {
+        self.get_wall_clock().load_mapping(now).to_unix_time(now)
+    }
+
     pub fn block_until(&self, time: u64) {
         #[cfg(feature = "std")]
         self.clock.block_until(self.to_reading(time));

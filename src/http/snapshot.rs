@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::RuleSet;
 use super::backend::{MAX_RATE_COUNT, compute_text_key};
 use crate::error::ConfigError;
-use crate::keyed::SavedTable;
+use crate::keyed::snapshot::SavedTable;
 use crate::snapshot::format::{Envelope, Limits};
 
 /// The state of a [`RuleSet`]'s clients. It holds their addresses, and digests in place of header

@@ -1,33 +1,50 @@
-//! The state of a key that needs more than one word: a window, a tuple, a policy of its own, a
-//! pause, or a settlement ledger.
+//! The state of a key that needs more than one word: a window, a tuple, an unlisted or
+//! pinned policy, a pause, or a settlement ledger.
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::plans::{Plan, UNLISTED_PLAN, tag_state_id};
 use crate::algorithm::{Debt, Origin};
 use crate::policy::Policy;
-use crate::store::{MAX_MEMBERS, Member, Store};
+use crate::store::{LockMode, MAX_MEMBERS, Member, ReadTime, Store};
 use crate::sync::AtomicU64;
 
-/// A debt for each member of a policy.
-pub type Debts = [Debt; MAX_MEMBERS];
-
-/// The origin of each member of a key with these debts.
-#[inline]
-pub fn start_from_debts(debts: Debts) -> impl Fn(usize) -> Origin<'static> {
-    move |index| Origin::Key(debts[index])
+/// What a key without a slot starts from.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Debts {
+    pub members: [Debt; MAX_MEMBERS],
+    pub paused_until: u64,
 }
 
-/// The `policy_version` of a key whose caller supplied its policy. Any default replaces that.
-pub const SUPPLIED_POLICY: u64 = 0;
+impl Debts {
+    pub fn from_first(debt: Debt) -> Self {
+        Self { members: [debt, Debt::default(), Debt::default(), Debt::default()], paused_until: 0 }
+    }
 
-/// The `policy_version` of a key whose policy was set. No default replaces that.
-pub const PINNED_POLICY: u64 = u64::MAX;
+    /// The origin of each member.
+    #[inline]
+    pub fn to_origins(self) -> impl Fn(usize) -> Origin<'static> {
+        move |index| Origin::Key(self.members[index])
+    }
+
+    pub fn get_repayment_time(&self) -> u64 {
+        self.members.iter().map(|debt| debt.repaid_at).fold(self.paused_until, u64::max)
+    }
+
+    /// Orders keys by how much evicting them would cost others: a pause most, and then permits.
+    pub fn get_rank(&self, now: u64) -> Rank {
+        let live = self.members.iter().filter(|debt| debt.repaid_at > now);
+        let permits = live.map(|debt| debt.permits).fold(0, u64::saturating_add);
+        (self.paused_until > now, permits, self.get_repayment_time().max(now))
+    }
+}
+
+pub type Rank = (bool, u64, u64);
 
 pub struct KeyEntry<P: Policy> {
     pub store: Store<P>,
-    /// The version of the default policy that the key has. Written under the shard's lock.
-    pub policy_version: AtomicU64,
-    initial_version: u64,
+    /// Written under the shard's lock.
+    plan: AtomicU64,
     /// What the budget counts for this entry, and the migrations that it reflects.
     pub counted_bytes: AtomicU64,
     counted_migrations: AtomicU64,
@@ -36,7 +53,7 @@ pub struct KeyEntry<P: Policy> {
 impl<P: Policy> KeyEntry<P> {
     pub fn new<'a>(
         policy: &P,
-        policy_version: u64,
+        plan: Plan,
         now: u64,
         get_origin: impl Fn(usize) -> Origin<'a>,
         state_id: u64,
@@ -44,23 +61,53 @@ impl<P: Policy> KeyEntry<P> {
     ) -> Self {
         let members = policy.create_members(now, get_origin);
         Self {
-            store: Store::new(members, state_id, sequence),
-            policy_version: AtomicU64::new(policy_version),
-            initial_version: policy_version,
+            store: Store::new(members, tag_state_id(state_id, plan), sequence),
+            plan: AtomicU64::new(plan.into()),
             counted_bytes: AtomicU64::new(0),
             counted_migrations: AtomicU64::new(0),
         }
     }
 
     #[inline]
-    pub fn get_policy_version(&self) -> u64 {
+    pub fn get_plan(&self) -> Plan {
         // Relaxed: a stale value only sends the caller to the lock, or decides as just before a change.
-        self.policy_version.load(Relaxed)
+        self.plan.load(Relaxed) as Plan
     }
 
-    /// Whether the entry has had no policy but this version of the default.
-    pub fn had_only_version(&self, version: u64) -> bool {
-        self.initial_version == version && self.count_migrations() == 0
+    /// `state_id` has no tag.
+    pub fn set_plan(&self, plan: Plan, state_id: u64) {
+        self.plan.store(plan.into(), Relaxed);
+        self.store.replace_state_id(tag_state_id(state_id, plan));
+    }
+
+    /// The caller holds the shard's lock. Later grants get numbers from the shard's on, so that they
+    /// follow its changes of the default once the key is a word again.
+    pub fn change_policy(&self, policy: &P, shard_sequence: u64, time: ReadTime) {
+        self.store.raise_sequence(shard_sequence);
+        self.store
+            .set_policy(policy, time)
+            .expect("an entry is only evicted under its shard's lock");
+    }
+
+    /// A hint that `export_word` would succeed, for an entry whose policy is inline.
+    pub fn fits_in_word(&self, now: u64) -> bool {
+        self.store.get_first_member().get_usage().1.max(self.store.get_pause_end()) <= now
+    }
+
+    /// As [`Member::export_word`].
+    pub fn export_word(&self, now: u64, write_successor: &dyn Fn(u64, u64)) -> bool {
+        self.get_plan() < UNLISTED_PLAN
+            && self.store.get_first_member().export_word(
+                now,
+                &|| self.store.get_pause_end() > now,
+                write_successor,
+            )
+    }
+
+    /// The word of an unpublished entry, if that describes it.
+    pub fn take_word(&self, now: u64) -> Option<u64> {
+        let word = std::cell::Cell::new(0);
+        self.export_word(now, &|value, _| word.set(value)).then(|| word.get())
     }
 
     #[inline]
@@ -73,35 +120,53 @@ impl<P: Policy> KeyEntry<P> {
         self.count_migrations() != self.counted_migrations.load(Relaxed)
     }
 
-    pub fn measure_bytes(&self, now: u64) -> u64 {
-        self.counted_migrations.store(self.count_migrations(), Relaxed);
+    pub fn has_uncounted_bytes(&self) -> bool {
+        self.measure_bytes() != self.counted_bytes.load(Relaxed)
+    }
+
+    fn measure_bytes(&self) -> u64 {
         // With the reference counts, and the allocator's headers.
         (size_of::<Self>()
             + 32
-            + self.store.iter_members().map(|member| member.get_usage(now).0 + 16).sum::<usize>())
+            + self.store.iter_members().map(|member| member.get_usage().0 + 16).sum::<usize>())
             as u64
     }
 
-    /// Until when open grants depend on the settlement ledgers.
-    pub fn get_ledger_expiry(&self, now: u64) -> u64 {
-        self.store.iter_members().map(|member| member.get_usage(now).1).max().unwrap_or(0)
+    /// Returns the bytes that were counted before, and now.
+    pub fn recount_bytes(&self) -> (u64, u64) {
+        self.counted_migrations.store(self.count_migrations(), Relaxed);
+        let (previous, bytes) = (self.counted_bytes.load(Relaxed), self.measure_bytes());
+        self.counted_bytes.store(bytes, Relaxed);
+        (previous, bytes)
     }
 
     pub fn get_debts(&self, now: u64) -> Debts {
-        self.collect_debts(|member| member.get_debt(now, self.store.get_pause_end()))
+        let mut debts = Debts { paused_until: self.store.get_pause_end(), ..Debts::default() };
+        for (debt, member) in debts.members.iter_mut().zip(self.store.iter_members()) {
+            *debt = member.get_debt(now);
+        }
+        debts
     }
 
-    /// Retires every member, and returns their last debts.
-    pub fn evict_members(&self, now: u64) -> Debts {
-        self.collect_debts(|member| member.evict_state(now, &|| self.store.get_pause_end()))
-    }
-
-    fn collect_debts(&self, get_debt: impl Fn(&dyn Member) -> Debt) -> Debts {
-        let mut debts = Debts::default();
-        debts
-            .iter_mut()
-            .zip(self.store.iter_members())
-            .for_each(|(debt, member)| *debt = get_debt(member));
-        debts
+    /// Retires every member, and returns their last debts. If `is_evictable` rejects those, or a lock
+    /// is not free, nothing has changed; callers who met it retired are waiting for the shard's lock.
+    pub fn evict_members(
+        &self,
+        now: u64,
+        lock_mode: LockMode,
+        is_evictable: impl Fn(&Debts) -> bool,
+    ) -> Option<Debts> {
+        let (mut debts, members) = (Debts::default(), self.store.iter_members());
+        let evict = |(debt, member): (&mut Debt, &dyn Member)| {
+            member.evict_state(now, lock_mode).map(|last| *debt = last)
+        };
+        let evicted_count = debts.members.iter_mut().zip(members).map_while(evict).count();
+        // A pause takes the first member's lock, so none follows.
+        debts.paused_until = self.store.get_pause_end();
+        if evicted_count == P::COUNT && is_evictable(&debts) {
+            return Some(debts);
+        }
+        self.store.iter_members().take(evicted_count).for_each(|member| member.restore_word(None));
+        None
     }
 }

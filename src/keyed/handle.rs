@@ -4,10 +4,10 @@ use std::borrow::Borrow;
 use std::fmt;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use super::entry::{Debts, KeyEntry, PINNED_POLICY, start_from_debts};
-use super::shard::ShardTable;
+use super::lookup::Access;
+use super::plans::{DEFAULT_PLAN, PINNED_PLAN, get_stamp_plan};
+use super::state::KeyState;
 use super::{KeyHasher, KeyedLimiter};
 use crate::algorithm::{QuotaStatus, Request};
 use crate::clock::{Clock, DefaultClock, Timer};
@@ -16,24 +16,14 @@ use crate::limiter::implement_limiter_methods;
 use crate::limiter::limit::Limit;
 use crate::outcome::{Denied, Grant};
 use crate::policy::Policy;
-use crate::state::{AtomicState, Retired};
-use crate::store::{Adjustment, Probe, ReadTime, Store};
-
-/// What an operation will do to a key's store.
-#[derive(Clone, Copy, PartialEq)]
-enum Access {
-    Read,
-    /// Lowers a charge, if there is one.
-    Refund,
-    /// Raises a charge or pauses, under the policy that the key has.
-    Raise,
-}
+use crate::state::{Retired, UpdateError};
+use crate::store::{Adjustment, LockMode, Probe, ReadTime, Store};
 
 /// One key of a [`KeyedLimiter`], with every method of a [`Limiter`](crate::Limiter). It is cheap
 /// to make and to copy, and holds no lock.
 ///
 /// Its `set_policy` gives the key a policy that stays until the key is
-/// [reset](KeyedLimiter::reset), or evicted from a full table. It overrides `with_policy`.
+/// [reset](KeyedLimiter::reset), even in a full table. It overrides `with_policy`.
 ///
 /// ```
 /// use atomic_limiter::{KeyedLimiter, Rate, TokenBucket};
@@ -101,72 +91,42 @@ where
         &self,
         read: impl Fn(&Store<P>, ReadTime<'_>) -> Result<T, Retired>,
     ) -> T {
-        self.with_store(Access::Read, read)
+        self.read_state(Access::Read, |state, time| {
+            state.read_store(self.get_state_id(), |store| read(store, time))
+        })
     }
 
-    /// Runs `operation` until it meets a store that has not been evicted.
-    fn with_store<T>(
+    /// `read` changes nothing, but `access` may change the key's policy first.
+    #[inline]
+    fn read_state<T>(
         &self,
         access: Access,
-        operation: impl Fn(&Store<P>, ReadTime<'_>) -> Result<T, Retired>,
+        read: impl Fn(KeyState<P>, ReadTime<'_>) -> Result<T, Retired>,
     ) -> T {
         let last_time = std::cell::Cell::new(0);
         let time = self.record_time(&last_time);
-        let mut changed_entry = None;
-        let result = self.limiter.table.with_slot(self.hash, self.key, |table, index, word| {
-            let Ok(observed) = word.load_state() else {
-                let entry = table
-                    .get_entry(index)
-                    .filter(|entry| self.accepts_entry(entry, false, &time))?;
-                let result = operation(&entry.store, &time).ok()?;
-                let has_changed = access != Access::Read
-                    && entry.measure_bytes(last_time.get()) != entry.counted_bytes.load(Relaxed);
-                changed_entry = has_changed.then(|| Arc::clone(entry));
-                return Some(result);
-            };
-            if access != Access::Read || !self.accepts_default(&table.default.policy) {
-                return None;
-            }
-            // Reads run on a copy on the stack, so that they promote nothing.
-            let (state_id, sequence) = (self.get_state_id(), table.sequence.load(Relaxed));
-            let copy = KeyEntry::new(
-                &table.default.policy,
-                0,
-                0,
-                start_from_debts(Debts::default()),
-                state_id,
-                sequence,
-            );
-            copy.store.void_grants(sequence);
-            copy.store
-                .iter_members()
-                .for_each(|member| member.restore_word(Some(observed.get_value())));
-            operation(&copy.store, &time).ok()
-        });
-        if let Some(entry) = changed_entry {
-            self.lock_shard().update_entry_bytes(&entry, time());
-        }
-        let result = result.unwrap_or_else(|| {
-            let shard = self.lock_shard();
-            self.run_locked(
-                shard,
-                false,
-                time(),
-                |entry| operation(&entry.store, &time),
-                |_| access == Access::Raise,
-            )
-        });
+        let result = self
+            .with_key_state(access, true, &time, |state: KeyState<P>, _| Ok(read(state, &time)?));
         self.limiter.sweep_if_due(last_time.get());
-        result
+        result.expect("a read waits for its lock")
+    }
+
+    fn read_quota(&self, access: Access) -> QuotaStatus {
+        self.read_state(access, |state, time| match state {
+            KeyState::Inline(key) => Ok(key.algorithm.get_status(key.observed.get_value(), time())),
+            KeyState::Entry(entry) => entry.store.get_status(time),
+        })
     }
 
     pub(super) fn replace_policy(&self, policy: &P) {
         let (handle, time) = (self.with_policy(*policy), || self.limiter.timeline.read_time());
-        let pin_policy = |entry: &KeyEntry<P>| {
-            entry.policy_version.store(PINNED_POLICY, Relaxed);
-            entry.store.set_policy(&policy.bind_timeline(&self.limiter.timeline), &time)
+        let pin_policy = |state: KeyState<P>, _| {
+            let KeyState::Entry(entry) = state else { return Err(UpdateError::NeedsLedger) };
+            entry.set_plan(PINNED_PLAN, self.get_state_id());
+            Ok(entry.store.set_policy(&policy.bind_timeline(&self.limiter.timeline), &time)?)
         };
-        handle.run_locked(handle.lock_shard(), true, time(), pin_policy, |()| true);
+        let access = Access::Adjustment { plan: DEFAULT_PLAN, lock_mode: LockMode::Wait };
+        handle.run_locked(handle.lock_shard(), access, &time, pin_policy);
     }
 }
 
@@ -188,62 +148,59 @@ where
     }
 
     fn get_quota(&self) -> QuotaStatus {
-        let time = || self.limiter.timeline.read_time();
-        let read_slot =
-            |table: &ShardTable<K, P>, index, word: &AtomicState| match word.load_state() {
-                Ok(observed) => {
-                    let algorithm = self.get_inline_algorithm(&table.default.policy)?;
-                    Some(algorithm.get_status(observed.get_value(), time()))
-                }
-                Err(Retired) => {
-                    let entry = table
-                        .get_entry(index)
-                        .filter(|entry| self.accepts_entry(entry, false, &time))?;
-                    entry.store.get_status(&time).ok()
-                }
-            };
-        let status = self.limiter.table.with_slot(self.hash, self.key, read_slot);
-        status
-            .inspect(|status| self.limiter.sweep_if_due(status.now))
-            .unwrap_or_else(|| self.read_store(Store::get_status))
+        self.read_quota(Access::Read)
+    }
+
+    fn get_request_quota(&self) -> QuotaStatus {
+        self.read_quota(Access::Request { permits: 1 })
     }
 
     #[inline]
     fn probe_request(&self, permits: u64, max_wait: u64) -> Probe {
-        let time = || self.limiter.timeline.read_time();
-        let probe_slot = |table: &ShardTable<K, P>, index, word: &AtomicState| match word
-            .load_state()
-        {
-            Ok(observed) => {
-                let algorithm = self.get_inline_algorithm(&table.default.policy)?;
-                let now = time();
-                algorithm.fits_now(observed.get_value(), now, permits).then_some(Probe::ready(now))
+        self.read_state(Access::Request { permits }, |state, time| {
+            if let KeyState::Inline(key) = &state
+                && let now = time()
+                && key.algorithm.fits_now(key.observed.get_value(), now, permits)
+            {
+                return Ok(Probe::ready(now));
             }
-            Err(Retired) => {
-                let entry = table
-                    .get_entry(index)
-                    .filter(|entry| self.accepts_entry(entry, true, &time))?;
-                entry.store.probe_request(&Request::new(permits, max_wait), time).ok()
-            }
-        };
-        let probe = self.limiter.table.with_slot(self.hash, self.key, probe_slot);
-        probe.unwrap_or_else(|| {
-            self.read_store(|store, time| {
+            state.read_store(self.get_state_id(), |store| {
                 store.probe_request(&Request::new(permits, max_wait), time)
             })
         })
     }
 
     fn adjust_limit(&self, adjustment: Adjustment<'_>) -> bool {
-        let access = match adjustment {
-            Adjustment::Refund { .. } => Access::Refund,
-            Adjustment::Charge { .. } | Adjustment::Pause { .. } => Access::Raise,
+        let (grant, lock_mode) = match adjustment {
+            Adjustment::Refund { grant, lock_mode, .. } => (Some(grant), lock_mode),
+            Adjustment::Charge { grant, .. } => (grant, LockMode::Wait),
+            Adjustment::Pause { .. } => (None, LockMode::Wait),
             Adjustment::Reset => {
                 self.limiter.remove_key(self.hash, self.key);
                 return false;
             }
         };
-        self.with_store(access, |store, time| store.apply_adjustment(adjustment, time))
+        let plan =
+            grant.map_or(DEFAULT_PLAN, |grant| get_stamp_plan(self.get_state_id(), grant.stamp));
+        let last_time = std::cell::Cell::new(0);
+        let time = self.record_time(&last_time);
+        let adjust = |state: KeyState<P>, _| {
+            let KeyState::Entry(entry) = state else { return Err(UpdateError::NeedsLedger) };
+            Ok(match adjustment {
+                // One member is charged whole or not at all, and a charge to a copy may be repeated.
+                Adjustment::Charge { grant, uncharged } if P::COUNT == 1 => {
+                    entry.store.apply_adjustment(
+                        Adjustment::Charge { grant, uncharged: &uncharged.clone() },
+                        &time,
+                    )?
+                }
+                _ => entry.store.apply_adjustment(adjustment, &time)?,
+            })
+        };
+        let is_restored =
+            self.with_key_state(Access::Adjustment { plan, lock_mode }, true, &time, adjust);
+        self.limiter.sweep_if_due(last_time.get());
+        is_restored.unwrap_or(false)
     }
 
     #[inline]

@@ -28,7 +28,8 @@ pub struct ArcCells<T> {
     hazards: Box<[CachePadded<AtomicU64>]>,
     /// Readers that found no free hazard slot. While there are any, nothing is freed.
     overflow_readers: AtomicU64,
-    replaced: Mutex<Vec<Arc<T>>>,
+    /// For each cell, so that writers of different cells never wait for each other.
+    replaced: Box<[Mutex<Vec<Arc<T>>>]>,
     owned: PhantomData<Arc<T>>,
 }
 
@@ -50,7 +51,7 @@ impl<T> ArcCells<T> {
             cells: (0..length).map(|_| AtomicPtr::new(null_mut())).collect(),
             hazards: (0..hazard_count).map(|_| CachePadded::new(AtomicU64::new(0))).collect(),
             overflow_readers: AtomicU64::new(0),
-            replaced: Mutex::new(Vec::new()),
+            replaced: (0..length).map(|_| Mutex::new(Vec::new())).collect(),
             owned: PhantomData,
         }
     }
@@ -98,27 +99,23 @@ impl<T> ArcCells<T> {
         let previous = self.cells[index].swap(pointer, AcqRel);
         if !previous.is_null() {
             // SAFETY: it came from `Arc::into_raw`, and the swap gave this thread that reference.
-            lock_mutex(&self.replaced).push(unsafe { Arc::from_raw(previous) });
-            self.free_replaced();
+            lock_mutex(&self.replaced[index]).push(unsafe { Arc::from_raw(previous) });
+            self.free_replaced(index);
         }
     }
 
-    /// Drops the replaced values that no reader is using.
-    pub fn free_replaced(&self) {
-        let mut replaced = lock_mutex(&self.replaced);
+    /// Drops a cell's replaced values that no reader is using.
+    pub fn free_replaced(&self, index: usize) {
+        let mut replaced = lock_mutex(&self.replaced[index]);
         if replaced.is_empty() || self.overflow_readers.fetch_add(0, AcqRel) != 0 {
             return;
         }
-        let in_use: Vec<u64> = self
-            .hazards
-            .iter()
-            .map(|hazard| hazard.fetch_add(0, AcqRel))
-            .filter(|address| *address != 0)
-            .collect();
-        let unused: Vec<_> = replaced
-            .extract_if(.., |value| !in_use.contains(&(Arc::as_ptr(value).addr() as u64)))
-            .collect();
-        drop((replaced, unused));
+        let is_in_use = |value: &Arc<T>| {
+            self.hazards
+                .iter()
+                .any(|hazard| hazard.fetch_add(0, AcqRel) == Arc::as_ptr(value).addr() as u64)
+        };
+        replaced.retain(is_in_use);
     }
 }
 

@@ -1,16 +1,21 @@
 //! One limit per key, in bounded memory.
 
+mod controls;
 mod decision;
 mod entry;
 mod eviction;
 mod handle;
 mod hasher;
+mod lookup;
 mod memory;
 mod overflow;
 mod owned;
+mod plans;
+mod rebuild;
 mod shard;
 #[cfg(feature = "serde")]
-mod snapshot;
+pub mod snapshot;
+mod state;
 mod table;
 
 use std::borrow::Borrow;
@@ -27,10 +32,6 @@ pub use handle::KeyHandle;
 pub use hasher::KeyHasher;
 pub use owned::OwnedKeyHandle;
 use shard::{DefaultPolicy, ShardTable};
-#[cfg(feature = "serde")]
-pub use snapshot::KeyedSnapshot;
-#[cfg(feature = "http")]
-pub use snapshot::SavedTable;
 use table::{Budget, KeyTable};
 
 use crate::clock::{Clock, DefaultClock, Timeline, Timer};
@@ -130,16 +131,16 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
             max_bytes.unwrap_or(if max_keys.is_some() { usize::MAX } else { DEFAULT_MAX_BYTES });
         let is_inline = policy.as_inline().is_some();
         // A table is two thirds full on average.
-        let slot_bytes = (ShardTable::<K, P>::compute_bytes(3, !is_inline)
-            - ShardTable::<K, P>::compute_bytes(0, false)) as usize
-            / 2;
+        let cell_bytes = if is_inline { 0 } else { ShardTable::<K, P>::ENTRY_CELL_BYTES };
+        let slot_bytes = (memory::Slots::<K>::BYTES_PER_SLOT + cell_bytes) * 3 / 2;
         let entry_bytes = if is_inline { 0 } else { size_of::<KeyEntry<P>>() + 48 };
         let key_bytes = if std::mem::needs_drop::<K>() { 32 } else { 0 };
         let fitting_keys = max_bytes / (slot_bytes + entry_bytes + key_bytes);
-        // The rest is for the shards' locks, and for a table that is being rebuilt.
+        // The rest is for the overflow cells, the shards' locks, and a table that is being rebuilt.
         Budget {
             max_keys: max_keys.unwrap_or(usize::MAX).min(fitting_keys),
-            max_bytes: (max_bytes - max_bytes / 50) as u64,
+            max_bytes: (max_bytes - max_bytes / 50 - max_bytes / eviction::OVERFLOW_SHARE_DIVISOR)
+                as u64,
         }
     }
 
@@ -454,48 +455,11 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
         let mut shard = self.table.lock_shard(self.table.get_shard_index(hash));
         let record_bytes = shard.get_record_bytes();
         if let Some((table, index)) = shard.find_slot(hash, key) {
-            shard.remove_slot(&table, index, key, true, self.timeline.read_time());
+            shard.remove_slot(&table, index, self.timeline.read_time());
         }
         shard.record_reset(key_id);
         let bytes = (shard.bytes + shard.get_record_bytes()).saturating_sub(record_bytes);
         shard.set_bytes(bytes);
-    }
-
-    /// A limiter with this cap, or with the default budget.
-    #[cfg(any(feature = "http", feature = "redis"))]
-    pub(crate) fn with_optional_max_keys(self, max_keys: Option<usize>) -> Self {
-        max_keys.into_iter().fold(self, Self::with_max_keys)
-    }
-
-    /// Changes the cap of a table in use. `None` restores the default budget.
-    #[cfg(feature = "http")]
-    pub(crate) fn set_max_keys(&self, max_keys: Option<usize>) {
-        self.table.set_budget(Self::compute_budget(&self.get_policy(), max_keys, None));
-    }
-
-    /// Makes this a table for `key` alone, which is inserted now and never evicted.
-    #[cfg(feature = "http")]
-    pub(crate) fn keep_single_key(&self, key: K) {
-        self.table.next_sweep_at.store(u64::MAX, Relaxed);
-        let (hash, now) = (self.table.compute_hash(&key), self.timeline.read_time());
-        let mut shard = self.table.lock_shard(self.table.get_shard_index(hash));
-        let state = match shard.default.policy.as_inline().is_some() {
-            true => table::NewState::Inline(0),
-            false => table::NewState::Boxed(Arc::new(shard.create_entry(
-                (hash, &key),
-                None,
-                now,
-                entry::start_from_debts(Default::default()),
-            ))),
-        };
-        shard.insert_key(hash, key, state, now);
-    }
-
-    /// Forgets every key, and frees the table's memory.
-    #[cfg(feature = "http")]
-    pub(crate) fn clear_keys(&self) {
-        self.table.iter_shards().for_each(|mut shard| shard.clear_shard(self.timeline.read_time()));
-        self.table.overflow.free_repaid(u64::MAX);
     }
 
     #[inline]

@@ -19,12 +19,15 @@ pub struct DebtPolicy {
     pub version: u64,
 }
 
+/// A member's debt, and the end of the key's pause.
+pub type Record = (Debt, u64);
+
 pub struct OverflowCells {
     pub seed: u64,
     pub policy: DebtPolicy,
-    /// A power of two of cells, each with a debt for every member.
-    pub debts: Box<[Mutex<Debt>]>,
-    /// Not 0 once a debt is a pause's, or under a key's own policy. Then none is ever lowered.
+    /// A power of two of cells, each with a record for every member.
+    pub records: Box<[Mutex<Record>]>,
+    /// Not 0 once a debt is under a key's own policy. Then none is ever lowered.
     has_foreign_debts: UnorderedU64,
 }
 
@@ -32,7 +35,6 @@ pub struct Overflow {
     cells: RwLock<Option<OverflowCells>>,
     /// No debt is repaid later.
     expiry: UnorderedU64,
-    bytes: UnorderedU64,
 }
 
 /// What `debt` is after a change from `previous` to `next`.
@@ -42,7 +44,7 @@ fn convert_debt(debt: Debt, previous: &AnyAlgorithm, next: &AnyAlgorithm, now: u
     }
     let (word, state) = previous.create_state(now, Origin::Key(debt));
     let (word, state) = previous.migrate_state(&state, word, now, next, Edit::None);
-    next.get_debt(&state, word, now, 0)
+    next.get_debt(&state, word, now)
 }
 
 pub fn hash_key<Q: Hash + ?Sized>(seed: u64, key: &Q) -> u64 {
@@ -55,23 +57,26 @@ impl OverflowCells {
     /// The most cells that fit in `max_bytes`, up to about `cell_count`.
     pub fn new(policy: DebtPolicy, seed: Option<u64>, cell_count: usize, max_bytes: u64) -> Self {
         let member_count = policy.algorithms.len();
-        let fitting_count = max_bytes / (member_count * size_of::<Mutex<Debt>>()) as u64;
+        let fitting_count = max_bytes / (member_count * size_of::<Mutex<Record>>()) as u64;
         let cell_count = 1 << (cell_count as u64).min(fitting_count).max(1).ilog2();
         Self {
             seed: seed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 12),
             policy,
-            debts: (0..cell_count * member_count).map(|_| Mutex::new(Debt::default())).collect(),
+            records: (0..cell_count * member_count)
+                .map(|_| Mutex::new(Record::default()))
+                .collect(),
             has_foreign_debts: UnorderedU64::new(0),
         }
     }
 
     pub fn get_cell_count(&self) -> usize {
-        self.debts.len() / self.policy.algorithms.len()
+        self.records.len() / self.policy.algorithms.len()
     }
 
-    pub fn get_cell(&self, hash: u64) -> &[Mutex<Debt>] {
+    pub fn get_cell(&self, hash: u64) -> &[Mutex<Record>] {
         let member_count = self.policy.algorithms.len();
-        &self.debts[(hash as usize & (self.get_cell_count() - 1)) * member_count..][..member_count]
+        &self.records[(hash as usize & (self.get_cell_count() - 1)) * member_count..]
+            [..member_count]
     }
 }
 
@@ -82,12 +87,7 @@ pub fn bound_debt(debt: Debt, previous: &AnyAlgorithm, next: &AnyAlgorithm, now:
 
 impl Overflow {
     pub fn new() -> Self {
-        Self { cells: RwLock::new(None), expiry: UnorderedU64::new(0), bytes: UnorderedU64::new(0) }
-    }
-
-    #[inline]
-    pub fn get_bytes(&self) -> u64 {
-        self.bytes.load(Relaxed)
+        Self { cells: RwLock::new(None), expiry: UnorderedU64::new(0) }
     }
 
     #[inline]
@@ -100,10 +100,7 @@ impl Overflow {
     }
 
     fn change_cells(&self, change: impl FnOnce(&mut Option<OverflowCells>)) {
-        let cells = &mut *self.cells.write().unwrap_or_else(PoisonError::into_inner);
-        change(cells);
-        self.bytes
-            .store(cells.as_ref().map_or(0, |cells| size_of_val(&*cells.debts) as u64), Relaxed);
+        change(&mut self.cells.write().unwrap_or_else(PoisonError::into_inner));
     }
 
     /// Raises `debts` to those of the key's cell, for a new key under `policy`.
@@ -115,24 +112,21 @@ impl Overflow {
         now: u64,
     ) {
         let is_loaded = self.read_cells(|cells| {
-            for (index, stored) in cells.get_cell(hash_key(cells.seed, key)).iter().enumerate() {
-                let stored = bound_debt(
-                    *lock_mutex(stored),
+            for (index, record) in cells.get_cell(hash_key(cells.seed, key)).iter().enumerate() {
+                let (debt, paused_until) = *lock_mutex(record);
+                let debt = bound_debt(
+                    debt,
                     &cells.policy.algorithms[index],
                     &policy.algorithms[index],
                     now,
                 );
-                debts[index] = debts[index].merge_with(stored, now);
+                debts.members[index] = debts.members[index].merge_with(debt, now);
+                debts.paused_until = debts.paused_until.max(paused_until);
             }
         });
         if is_loaded.is_none() {
             // The clock has stepped back to before the cells were freed.
-            *debts = debts.map(|debt| {
-                debt.merge_with(
-                    Debt { permits: u64::MAX, repaid_at: self.expiry.load(Relaxed) },
-                    now,
-                )
-            });
+            debts.paused_until = self.expiry.load(Relaxed);
         }
     }
 
@@ -156,7 +150,7 @@ impl Overflow {
     pub fn copy_cells(&self) -> Self {
         let cells = self.read_cells(|cells| OverflowCells {
             policy: cells.policy.clone(),
-            debts: cells.debts.iter().map(|debt| Mutex::new(*lock_mutex(debt))).collect(),
+            records: cells.records.iter().map(|debt| Mutex::new(*lock_mutex(debt))).collect(),
             has_foreign_debts: UnorderedU64::new(0),
             ..*cells
         });
@@ -172,10 +166,12 @@ impl Overflow {
             };
             let convert =
                 if cells.has_foreign_debts.load(Relaxed) == 0 { convert_debt } else { bound_debt };
-            for (debt, (previous, next)) in
-                cells.debts.iter().zip(cells.policy.algorithms.iter().zip(&next.algorithms).cycle())
+            for (debt, (previous, next)) in cells
+                .records
+                .iter()
+                .zip(cells.policy.algorithms.iter().zip(&next.algorithms).cycle())
             {
-                let debt = &mut *lock_mutex(debt);
+                let (debt, _) = &mut *lock_mutex(debt);
                 *debt = convert(*debt, previous, next, now);
                 self.expiry.fetch_max(debt.repaid_at, Relaxed);
             }
@@ -183,10 +179,12 @@ impl Overflow {
         });
     }
 
-    /// Frees the cells if every debt has been repaid by `now`.
+    /// Frees the cells if every debt has been repaid by `now`. It never waits.
     pub fn free_repaid(&self, now: u64) {
-        if self.get_bytes() > 0 && !self.has_debts(now) {
-            self.change_cells(|cells| _ = cells.take_if(|_| !self.has_debts(now)));
+        if (1..=now).contains(&self.expiry.load(Relaxed))
+            && let Ok(mut cells) = self.cells.try_write()
+        {
+            cells.take_if(|_| !self.has_debts(now));
         }
     }
 }
@@ -199,11 +197,13 @@ pub fn raise_cell(
     policy: &[AnyAlgorithm],
     now: u64,
 ) -> u64 {
-    let raise_debt = |(index, stored): (usize, &Mutex<Debt>)| {
-        let debt = bound_debt(debts[index], &policy[index], &cells.policy.algorithms[index], now);
-        let stored = &mut *lock_mutex(stored);
-        *stored = stored.merge_with(debt, now);
-        debt.repaid_at
+    let raise_debt = |(index, stored): (usize, &Mutex<Record>)| {
+        let debt =
+            bound_debt(debts.members[index], &policy[index], &cells.policy.algorithms[index], now);
+        let (stored, paused_until) = &mut *lock_mutex(stored);
+        (*stored, *paused_until) =
+            (stored.merge_with(debt, now), debts.paused_until.max(*paused_until));
+        debt.repaid_at.max(debts.paused_until)
     };
     cells.get_cell(hash).iter().enumerate().map(raise_debt).fold(0, u64::max)
 }

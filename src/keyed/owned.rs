@@ -90,6 +90,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> Limit
         fn probe_request(permits: u64, max_wait: u64) -> Probe;
         fn adjust_limit(adjustment: Adjustment<'_>) -> bool;
         fn get_quota() -> QuotaStatus;
+        fn get_request_quota() -> QuotaStatus;
         fn get_state_id() -> u64;
         fn compute_key_id() -> u64;
     }

@@ -4,22 +4,24 @@
 //! move follows one rule: write the successor, then retire the old word with a swap that proves
 //! the copy current. A caller who loads a retired word finds the successor without waiting.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::ops::RangeInclusive;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
 use super::entry::KeyEntry;
 use super::memory::Slots;
 use super::overflow::DebtPolicy;
+use super::plans::{Plan, UNLISTED_PLAN};
 use crate::algorithm::ledger::BucketLedger;
 use crate::algorithm::{InlineAlgorithm, Ledger};
 use crate::policy::Policy;
 use crate::state::AtomicState;
+use crate::store::STATE_TAG_BITS;
 use crate::sync::{AtomicU64, OnceBox};
 
-/// Past this many remembered resets, the shard stops refunding all its earlier grants instead.
-const MAX_RESET_COUNT: usize = 1_024;
+/// A label keeps this many low bits of a sequence number. One that has wrapped reads as a later one.
+const LABEL_MASK: u64 = u32::MAX as u64 >> STATE_TAG_BITS;
 
 /// A shard ignores the overruns from before this many of its latest resets.
 const RECENT_RESET_COUNT: usize = 32;
@@ -47,6 +49,9 @@ pub struct ShardTable<K, P: Policy> {
     pub default: Arc<DefaultPolicy<P>>,
     /// The shard's settlement sequence number, for the grants of inline keys.
     pub sequence: AtomicU64,
+    /// By slot index, once one is not 0: an inline key's plan, below the lowest sequence number that it
+    /// refunds. Relaxed, since a label is written before any reader can reach its word.
+    labels: OnceLock<Box<[AtomicU32]>>,
     /// By slot index. A cell is set under the lock, before the slot's word is retired.
     entries: OnceLock<EntryCells<P>>,
     /// Set when a rebuild starts to move words. After that, no key is inserted or removed here.
@@ -59,8 +64,38 @@ impl<K, P: Policy> ShardTable<K, P> {
             slots: Slots::new(key_count),
             default,
             sequence: AtomicU64::new(sequence),
+            labels: OnceLock::new(),
             entries: OnceLock::new(),
             successor: OnceBox::new(),
+        }
+    }
+
+    #[inline(always)]
+    fn get_label(&self, index: usize) -> u32 {
+        self.labels
+            .get()
+            .and_then(|labels| labels.get(index))
+            .map_or(0, |label| label.load(Relaxed))
+    }
+
+    #[inline(always)]
+    pub fn get_plan(&self, index: usize) -> Plan {
+        self.get_label(index) % UNLISTED_PLAN
+    }
+
+    pub fn get_min_sequence(&self, index: usize, shard_sequence: u64) -> u64 {
+        let low_bits = u64::from(self.get_label(index) >> STATE_TAG_BITS);
+        shard_sequence - (shard_sequence.wrapping_sub(low_bits) & LABEL_MASK)
+    }
+
+    #[inline]
+    pub fn set_label(&self, index: usize, plan: Plan, min_sequence: u64) {
+        let label = (min_sequence as u32) << STATE_TAG_BITS | plan;
+        if label != self.get_label(index) {
+            let labels = self
+                .labels
+                .get_or_init(|| (0..self.slots.len()).map(|_| AtomicU32::new(0)).collect());
+            labels[index].store(label, Relaxed);
         }
     }
 
@@ -72,6 +107,9 @@ impl<K, P: Policy> ShardTable<K, P> {
 
     #[inline(always)]
     pub fn prefetch_entries(&self, hash: u64) {
+        if let Some(labels) = self.labels.get() {
+            super::memory::prefetch_group(labels, hash);
+        }
         if let Some(cells) = self.entries.get() {
             super::memory::prefetch_group(cells, hash);
         }
@@ -88,9 +126,18 @@ impl<K, P: Policy> ShardTable<K, P> {
         self.entries.get().is_some()
     }
 
-    pub fn compute_bytes(slot_count: usize, has_entries: bool) -> u64 {
-        let cell_bytes = if has_entries { size_of::<OnceLock<Arc<KeyEntry<P>>>>() } else { 0 };
-        (size_of::<Self>() + 96 + slot_count * (Slots::<K>::BYTES_PER_SLOT + cell_bytes)) as u64
+    pub const ENTRY_CELL_BYTES: usize = size_of::<OnceLock<Arc<KeyEntry<P>>>>();
+
+    #[inline]
+    pub fn get_slot_bytes(&self) -> usize {
+        Slots::<K>::BYTES_PER_SLOT
+            + self.labels.get().map_or(0, |_| size_of::<u32>())
+            + self.entries.get().map_or(0, |_| Self::ENTRY_CELL_BYTES)
+    }
+
+    #[inline]
+    pub fn get_bytes(&self) -> u64 {
+        (size_of::<Self>() + 96 + self.slots.len() * self.get_slot_bytes()) as u64
     }
 }
 
@@ -117,9 +164,10 @@ pub struct Shard<K, P: Policy> {
     /// No recovered key that was evicted had recovered later. New keys start from here, so that a
     /// clock that steps back does not hand out those permits again.
     pub evicted_until: u64,
-    /// By key ID, for an inline key that was reset: its lowest valid sequence number, and until when that matters.
-    resets: HashMap<u64, (u64, u64)>,
-    min_sequence: u64,
+    /// Whether a key has gone whose grants the default would misread. New keys then refund only their own.
+    pub has_foreign_grants: bool,
+    /// The lowest sequence number that any key under the default refunds.
+    pub min_sequence: u64,
     /// Key IDs, each with the sequence number that its reset left. Oldest first.
     recent_resets: VecDeque<(u64, u64)>,
     /// The changes of the default policy, which a promoted key's ledger starts from.
@@ -136,7 +184,7 @@ impl<K, P: Policy> Shard<K, P> {
             bytes: 0,
             sequence: 0,
             evicted_until: 0,
-            resets: HashMap::new(),
+            has_foreign_grants: false,
             min_sequence: 0,
             recent_resets: VecDeque::new(),
             ledger: BucketLedger::EMPTY,
@@ -145,12 +193,16 @@ impl<K, P: Policy> Shard<K, P> {
 
     /// Returns the new number, which is above `at_least`.
     pub fn advance_sequence(&mut self, at_least: u64) -> u64 {
-        self.sequence = self.sequence.max(at_least) + 1;
+        self.raise_sequence(self.sequence.max(at_least) + 1);
+        self.sequence
+    }
+
+    pub fn raise_sequence(&mut self, sequence: u64) {
+        self.sequence = self.sequence.max(sequence);
         if let Some(table) = &self.table {
             // Relaxed: a key that is inserted or moved later is published after this.
             table.sequence.store(self.sequence, Relaxed);
         }
-        self.sequence
     }
 
     pub fn record_reset(&mut self, key_id: u64) {
@@ -159,6 +211,7 @@ impl<K, P: Policy> Shard<K, P> {
             self.recent_resets.pop_front();
         }
         let sequence = self.advance_sequence(0);
+        self.has_foreign_grants = true;
         self.recent_resets.push_back((key_id, sequence));
     }
 
@@ -171,17 +224,7 @@ impl<K, P: Policy> Shard<K, P> {
             .map(|(_, sequence)| *sequence)
     }
 
-    /// Stops refunds of this key's earlier grants, which can matter until `expires_at`.
-    pub fn stop_refunds(&mut self, key_id: u64, expires_at: u64) {
-        if self.resets.len() >= MAX_RESET_COUNT {
-            (self.resets, self.min_sequence) = (HashMap::new(), self.sequence);
-        }
-        let (sequence, expiry) = self.resets.entry(key_id).or_default();
-        (*sequence, *expiry) = (self.sequence, expires_at.max(*expiry));
-    }
-
-    /// Records that the default has replaced `previous`, under which a reset may matter for longer.
-    /// No inline key's word was above `max_word`.
+    /// Records that the default has replaced `previous`. No inline key's word was above `max_word`.
     pub fn record_default_change(
         &mut self,
         previous: &P,
@@ -197,43 +240,16 @@ impl<K, P: Policy> Shard<K, P> {
         {
             self.min_sequence = self.sequence;
         }
-        if let (Some(InlineAlgorithm::Bucket(previous)), Some(InlineAlgorithm::Bucket(current))) =
+        if let (Some(InlineAlgorithm::Bucket(previous)), Some(InlineAlgorithm::Bucket(_))) =
             (previous.as_inline(), current)
         {
             self.ledger.record_policy_change(*previous, max_word, now, sequences);
-            for (_, expires_at) in self.resets.values_mut() {
-                *expires_at = self.ledger.get_foreign_expiry(current, now).max(*expires_at);
-            }
-        }
-    }
-
-    /// From when an inline word restores nothing for a grant that is due by `due`, whoever made it.
-    pub fn get_foreign_expiry(&self, algorithm: InlineAlgorithm, due: u64) -> u64 {
-        match algorithm {
-            InlineAlgorithm::Bucket(gcra) => self.ledger.get_foreign_expiry(gcra, due),
-            InlineAlgorithm::FixedWindow(counter) => counter.get_end_time(due),
-        }
-    }
-
-    /// The lowest sequence number that an inline key refunds.
-    pub fn get_min_sequence(&self, compute_key_id: impl FnOnce() -> u64) -> u64 {
-        (!self.resets.is_empty())
-            .then(|| self.resets.get(&compute_key_id()))
-            .flatten()
-            .map_or(self.min_sequence, |(sequence, _)| self.min_sequence.max(*sequence))
-    }
-
-    pub fn remove_expired_records(&mut self, now: u64) {
-        if !self.resets.is_empty() {
-            self.resets.retain(|_, (_, expires_at)| *expires_at > now);
-            self.resets.shrink_to_fit();
         }
     }
 
     /// The memory that the shard takes besides its table and keys.
     pub fn get_record_bytes(&self) -> u64 {
         (size_of::<Self>()
-            + self.resets.capacity() * 32
             + self.recent_resets.capacity() * size_of::<(u64, u64)>()
             + self.ledger.get_heap_bytes()) as u64
     }

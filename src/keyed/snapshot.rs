@@ -5,14 +5,15 @@ mod overflow;
 use std::fmt;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
 use self::overflow::SavedOverflow;
 use super::KeyedLimiter;
-use super::entry::{Debts, PINNED_POLICY};
+use super::entry::Debts;
 use super::overflow::Overflow;
+use super::plans::{DEFAULT_PLAN, PINNED_PLAN};
+use super::state::KeyState;
 use super::table::{NewState, ShardGuard};
 use crate::algorithm::saved::{RestoreTime, SavedMember};
 use crate::algorithm::{Algorithm, Origin};
@@ -21,7 +22,8 @@ use crate::error::ConfigError;
 use crate::limiter::limit::pause_grants;
 use crate::policy::{AnyPolicy, Policy, list_members};
 use crate::snapshot::format::{Envelope, Limits};
-use crate::snapshot::{SavedLimit, SavedStore, SnapshotOrigin, check_member_count};
+use crate::snapshot::{SavedLimit, SnapshotOrigin, check_member_count};
+use crate::store::LockMode;
 
 /// A [`KeyedLimiter`]'s keys with their states. [`Snapshot`](crate::Snapshot) describes its use.
 #[derive(Clone, Serialize, Deserialize)]
@@ -105,7 +107,10 @@ fn save_debts(policy: &impl Policy, debts: &Debts, now: u64) -> SavedLimit {
     let save_debt = |(member, debt): (AnyPolicy, &_)| {
         member.0.save_member(member.0.create_state(now, Origin::Key(*debt)), now).state
     };
-    SavedLimit { paused_for: 0, states: list_members(*policy).zip(debts).map(save_debt).collect() }
+    SavedLimit {
+        paused_for: 0,
+        states: list_members(*policy).zip(&debts.members).map(save_debt).collect(),
+    }
 }
 
 fn convert_limit(
@@ -118,10 +123,6 @@ fn convert_limit(
     members
         .map(|((policy, state), next)| policy.0.convert_saved_state(state, &next.0, time, true))
         .collect()
-}
-
-fn has_live_debt(debts: &Debts, now: u64) -> bool {
-    debts.iter().any(|debt| debt.repaid_at > now)
 }
 
 impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, P, C, S> {
@@ -164,39 +165,28 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
         let (mut keys, mut first_key) = (Vec::with_capacity(self.len()), None);
         for shard in self.table.iter_shards() {
             let Some(table) = &shard.table else { continue };
-            // It differs while `set_policy` is under way.
-            let shard_policy = &table.default.policy;
-            for (index, key, word) in table.slots.iter_keys() {
-                let (own_policy, limit) = match (
-                    table.get_entry(index),
-                    shard_policy.as_inline().zip(word.load_state().ok()),
-                ) {
-                    (Some(entry), _) => {
-                        let SavedStore { policies: own, limit, has_recovered } =
-                            SavedLimit::save_store(&entry.store, now, &time);
-                        let is_pinned = entry.get_policy_version() == PINNED_POLICY;
-                        if has_recovered && !is_pinned {
-                            continue;
-                        }
+            for (_, key, state) in table.iter_states(&self.table.plans) {
+                let (is_pinned, has_own_plan) =
+                    (state.get_plan() == PINNED_PLAN, state.get_plan() != DEFAULT_PLAN);
+                if !is_pinned && state.has_recovered(now, now) {
+                    continue;
+                }
+                // Even the default differs while `set_policy` is under way.
+                let (own, limit) = match state {
+                    KeyState::Inline(key) => {
+                        let states = vec![key.algorithm.save_word(key.observed.get_value(), now)];
                         (
-                            (is_pinned || own != policies)
-                                .then_some(OwnPolicy { is_pinned, policies: own }),
-                            limit,
-                        )
-                    }
-                    (None, Some((algorithm, observed)))
-                        if observed.get_value() > algorithm.get_position(now) =>
-                    {
-                        let own = (*shard_policy != default)
-                            .then(|| list_members(*shard_policy).collect());
-                        let states = vec![algorithm.save_word(observed.get_value(), now)];
-                        (
-                            own.map(|policies| OwnPolicy { is_pinned: false, policies }),
+                            (has_own_plan || *key.policy != default)
+                                .then(|| list_members(*key.policy).collect()),
                             SavedLimit { paused_for: 0, states },
                         )
                     }
-                    _ => continue,
+                    KeyState::Entry(entry) => {
+                        let (own, limit) = SavedLimit::save_store(&entry.store, now, &time);
+                        ((has_own_plan || own != policies).then_some(own), limit)
+                    }
                 };
+                let own_policy = own.map(|policies| OwnPolicy { is_pinned, policies });
                 first_key.get_or_insert_with(|| key.clone());
                 keys.push(SavedKey {
                     key: convert_key(key),
@@ -232,7 +222,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
         };
         let is_known = |saved: &SavedKey<K>| {
             self.table
-                .with_slot(self.table.compute_hash(&saved.key), &saved.key, |_, _, _| Some(()))
+                .with_state(self.table.compute_hash(&saved.key), &saved.key, |_| Ok(()))
                 .is_some()
         };
         // Known keys come first, since inserting the others could evict them.
@@ -323,35 +313,37 @@ impl<P: Policy> KeyRestore<'_, P> {
         };
         let (policies, now, is_repeated) =
             (saved.get_policies(self.table.policies), self.time.now, self.table.is_repeated);
-        if let (Some(algorithm), None, None) =
-            (table.default.policy.as_inline(), table.get_entry(index), self.own_policy)
-        {
-            let member =
-                &convert_limit(&saved.limit, policies, &table.default.policy, self.time)[0];
-            let _never_retired =
-                table.slots.get_word(index).update_state(|observed| match observed.get_value() {
-                    word if is_repeated && word > algorithm.get_position(now) => Ok(()),
+        let state = table.get_state(&shard.owner.plans, index, table.slots.get_word(index))?;
+        let (plan, has_saved_policy) = (
+            state.get_plan(),
+            state.has_policy(&self.own_policy.unwrap_or(shard.default.policy), read_time),
+        );
+        match state {
+            KeyState::Inline(key) if has_saved_policy && !saved.is_pinned() => {
+                let member = &convert_limit(&saved.limit, policies, key.policy, self.time)[0];
+                let _never_retired = key.word.update_state(|observed| match observed.get_value() {
+                    word if is_repeated && word > key.algorithm.get_position(now) => Ok(()),
                     word => {
-                        observed.swap_state(algorithm.add_saved_state(word, now, &member.state))
+                        observed.swap_state(key.algorithm.add_saved_state(word, now, &member.state))
                     }
                 });
-            return None;
+                return None;
+            }
+            state => {
+                if !has_saved_policy
+                    && shard.evict_if_recovered(&table, index, state, [now, now], LockMode::Wait)
+                {
+                    return Some(Debts::default());
+                }
+            }
         }
-        let entry = shard.promote_slot(&table, index, (self.hash, &saved.key), now);
-        if let Some(policy) =
-            self.own_policy.filter(|_| entry.get_policy_version() != PINNED_POLICY)
-        {
-            // A change of policy would cap an unused key at the default's permits.
-            if !has_live_debt(&entry.get_debts(now), now) {
-                return Some(shard.remove_slot(&table, index, &saved.key, false, now));
-            }
-            if saved.is_pinned() {
-                shard.apply_policy(&entry, Some(&policy), read_time);
-                entry.policy_version.store(PINNED_POLICY, Relaxed);
-            }
+        let entry = shard.promote_slot(&table, index, (self.hash, &saved.key));
+        if saved.is_pinned() && plan != PINNED_PLAN {
+            shard.apply_policy(&entry, self.hash, self.own_policy.as_ref(), read_time);
+            entry.set_plan(PINNED_PLAN, shard.owner.get_state_id(self.hash));
         }
         saved.limit.restore_store(policies, &entry.store, self.time, is_repeated, read_time);
-        shard.update_entry_bytes(&entry, now);
+        shard.recount_slot(&table, index, now);
         None
     }
 
@@ -368,7 +360,7 @@ impl<P: Policy> KeyRestore<'_, P> {
             &policy,
             self.time,
         );
-        if has_live_debt(debts, now) {
+        if debts.get_repayment_time() > now {
             for (member, state) in members.iter_mut().zip(save_debts(&policy, debts, now).states) {
                 member.state = state.merge_with(&member.state);
             }
@@ -380,19 +372,20 @@ impl<P: Policy> KeyRestore<'_, P> {
         }
         let get_origin =
             |index: usize| Origin::Saved { state: &members[index].state, is_key: true };
-        let state = match policy
-            .as_inline()
-            .filter(|_| policy == shard.default.policy && !saved.is_pinned())
-        {
-            Some(algorithm) => NewState::Inline(algorithm.create_word(now, get_origin(0))),
-            None => {
-                let entry =
-                    shard.create_entry((self.hash, &saved.key), Some(&policy), now, get_origin);
-                if saved.is_pinned() {
-                    entry.policy_version.store(PINNED_POLICY, Relaxed);
-                }
-                NewState::Boxed(Arc::new(entry))
-            }
+        let state = match saved.is_pinned() {
+            true => NewState::Boxed(Arc::new(shard.create_entry(
+                (self.hash, &saved.key),
+                &policy,
+                PINNED_PLAN,
+                now,
+                get_origin,
+            ))),
+            false => shard.create_state(
+                (self.hash, &saved.key),
+                self.own_policy.as_ref(),
+                now,
+                get_origin,
+            ),
         };
         shard.insert_key(self.hash, saved.key, state, now);
     }

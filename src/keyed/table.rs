@@ -9,14 +9,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use crossbeam_utils::CachePadded;
 
 use super::KeyHasher;
-use super::entry::{Debts, KeyEntry, PINNED_POLICY, SUPPLIED_POLICY, start_from_debts};
-use super::memory::{ArcCells, Slots};
+use super::entry::{Debts, KeyEntry};
+use super::memory::ArcCells;
 use super::overflow::Overflow;
+use super::plans::{DEFAULT_PLAN, Plan, PlanList, UNLISTED_PLAN};
 use super::shard::{DefaultPolicy, Shard, ShardTable, move_word};
-use crate::algorithm::{InlineAlgorithm, Origin};
+use super::state::KeyState;
+use crate::algorithm::Origin;
 use crate::policy::Policy;
-use crate::state::AtomicState;
-use crate::store::{ReadTime, create_state_id};
+use crate::state::UpdateError;
+use crate::store::{LockMode, ReadTime, create_state_id};
 use crate::sync::{AtomicU64, Mutex, MutexGuard, lock_mutex};
 
 /// Enough that rebuilding one shard of a full default table takes well under a millisecond.
@@ -25,8 +27,15 @@ const MIN_KEYS_PER_SHARD: usize = 128;
 
 /// A key's state when it is inserted.
 pub enum NewState<P: Policy> {
-    Inline(u64),
+    Inline(NewWord),
     Boxed(Arc<KeyEntry<P>>),
+}
+
+#[derive(Clone, Copy)]
+pub struct NewWord {
+    pub value: u64,
+    pub plan: Plan,
+    pub min_sequence: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -60,6 +69,7 @@ pub struct KeyTable<K, P: Policy, S> {
     max_bytes: AtomicU64,
     pub usage: CachePadded<Usage>,
     pub overflow: Overflow,
+    pub plans: PlanList<P>,
     /// The shard that eviction visits next.
     pub sweep_cursor: Mutex<usize>,
 }
@@ -106,6 +116,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> KeyTable<K, P, S> {
                 overflow_count: AtomicU64::new(0),
             }),
             overflow: Overflow::new(),
+            plans: PlanList::new(),
             sweep_cursor: Mutex::new(0),
         };
         table.configure_budget(budget);
@@ -158,9 +169,18 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> KeyTable<K, P, S> {
 
     #[inline]
     pub fn lock_shard(&self, index: usize) -> ShardGuard<'_, K, P, S> {
-        let mut cell = lock_mutex(&self.shards[index]);
+        self.try_lock_shard(index, LockMode::Wait).expect("the caller has waited")
+    }
+
+    #[inline]
+    pub fn try_lock_shard(
+        &self,
+        index: usize,
+        lock_mode: LockMode,
+    ) -> Option<ShardGuard<'_, K, P, S>> {
+        let mut cell = lock_mode.lock_mutex(&self.shards[index])?;
         cell.get_or_insert_with(|| Box::new(Shard::new(Arc::clone(&lock_mutex(&self.default)))));
-        ShardGuard { owner: self, index, cell }
+        Some(ShardGuard { owner: self, index, cell })
     }
 
     /// Locks each shard that has been used, in turn.
@@ -173,14 +193,14 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> KeyTable<K, P, S> {
         shards.filter(|shard| shard.cell.is_some())
     }
 
-    /// Runs `operation` on the key's slot without a lock, following rebuilds. The operation returns
-    /// `None` if the slot's state is retired or cannot serve it, and then so may this.
+    /// Runs `operation` on the key's state without a lock, following promotions and rebuilds. `None`
+    /// if there is no such key, or the operation fails on a state that is not retired.
     #[inline]
-    pub fn with_slot<Q: Eq + ?Sized, T>(
+    pub fn with_state<Q: Eq + ?Sized, T>(
         &self,
         hash: u64,
         key: &Q,
-        mut operation: impl FnMut(&ShardTable<K, P>, usize, &AtomicState) -> Option<T>,
+        operation: impl Fn(KeyState<P>) -> Result<T, UpdateError>,
     ) -> Option<T>
     where
         K: Borrow<Q>,
@@ -195,12 +215,15 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> KeyTable<K, P, S> {
                 if let Some((index, word)) =
                     table.slots.find_key(hash, |stored| stored.borrow() == key)
                 {
-                    if let Some(result) = operation(table, index, word) {
-                        return Some(result);
-                    }
-                    // The successor's copy of a word is not final until that word is retired.
-                    if word.load_state().is_ok() {
-                        return None;
+                    while let Some(state) = table.get_state(&self.plans, index, word) {
+                        let is_inline = matches!(state, KeyState::Inline(_));
+                        match operation(state) {
+                            Ok(result) => return Some(result),
+                            Err(UpdateError::Retired) if is_inline => {}
+                            Err(UpdateError::Retired) => break,
+                            // The successor's copy of a state is not final until that is retired.
+                            Err(_) => return None,
+                        }
                     }
                 }
                 match successor.map(std::sync::Weak::upgrade) {
@@ -231,33 +254,96 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             .map(|(index, _)| (Arc::clone(table), index))
     }
 
-    /// An entry that is not in the table yet. Without a policy, it has the default.
+    /// `None` for a plan whose policy only its entry has.
+    pub fn get_plan_policy(&self, plan: Plan) -> Option<&P> {
+        if plan == DEFAULT_PLAN {
+            Some(&self.default.policy)
+        } else {
+            self.owner.plans.get_policy(plan)
+        }
+    }
+
+    #[inline]
+    pub fn select_plan(&self, supplied: Option<&P>) -> Plan {
+        supplied.map_or(DEFAULT_PLAN, |policy| self.owner.plans.intern_policy(policy))
+    }
+
+    /// The state of a key that is not in the table yet, if one word can hold it.
+    #[inline]
+    pub fn create_word(&self, policy: &P, plan: Plan, now: u64, origin: Origin) -> Option<NewWord> {
+        let value = policy.as_inline().filter(|_| plan < UNLISTED_PLAN)?.create_word(now, origin);
+        let min_sequence =
+            if plan != DEFAULT_PLAN || self.has_foreign_grants { self.sequence + 1 } else { 0 };
+        Some(NewWord { value, plan, min_sequence })
+    }
+
+    /// An entry for a key that is not in the table yet. It refunds no earlier grant.
     pub fn create_entry<'a, Q: Hash + ?Sized>(
         &self,
         (hash, key): (u64, &Q),
-        policy: Option<&P>,
+        policy: &P,
+        plan: Plan,
         now: u64,
         get_origin: impl Fn(usize) -> Origin<'a>,
     ) -> KeyEntry<P> {
-        let DefaultPolicy { policy: default, version, .. } = &*self.default;
-        let (policy, version) = policy
-            .filter(|policy| *policy != default)
-            .map_or((default, *version), |policy| (policy, SUPPLIED_POLICY));
-        // An inline key's grants stay valid across entries, under the default policy that they were
-        // made under. Any other key's ended with its last entry.
-        let keeps_grants = default.as_inline().is_some() && version != SUPPLIED_POLICY;
-        let (state_id, sequence) =
-            (self.owner.get_state_id(hash), self.sequence + u64::from(!keeps_grants));
-        let entry = KeyEntry::new(policy, version, now, get_origin, state_id, sequence);
-        let (min_sequence, ledger) = match keeps_grants {
-            true => (self.get_min_sequence(|| self.owner.compute_key_id(key)), Some(&self.ledger)),
-            false => (sequence, None),
-        };
-        entry.store.iter_members().for_each(|member| member.import_ledger(min_sequence, ledger));
+        let sequence = self.sequence + 1;
+        let entry =
+            KeyEntry::new(policy, plan, now, get_origin, self.owner.get_state_id(hash), sequence);
+        entry.store.iter_members().for_each(|member| member.import_ledger(sequence, None));
+        self.void_reset_grants(&entry, key);
+        entry
+    }
+
+    /// As `create_word`, or else `create_entry`.
+    pub fn create_state<'a>(
+        &self,
+        key: (u64, &K),
+        supplied: Option<&P>,
+        now: u64,
+        get_origin: impl Fn(usize) -> Origin<'a>,
+    ) -> NewState<P> {
+        let (policy, plan) = (supplied.unwrap_or(&self.default.policy), self.select_plan(supplied));
+        match self.create_word(policy, plan, now, get_origin(0)) {
+            Some(word) => NewState::Inline(word),
+            None => {
+                NewState::Boxed(Arc::new(self.create_entry(key, policy, plan, now, get_origin)))
+            }
+        }
+    }
+
+    /// An entry for an inline key, which settles its grants. The caller sets its word.
+    pub fn create_slot_entry<Q: Hash + ?Sized>(
+        &self,
+        table: &ShardTable<K, P>,
+        index: usize,
+        (hash, key): (u64, &Q),
+    ) -> KeyEntry<P> {
+        let (plan, min_sequence) =
+            (table.get_plan(index), table.get_min_sequence(index, self.sequence));
+        let policy = self.get_plan_policy(plan).expect("an inline key's plan is listed");
+        let entry = KeyEntry::new(
+            policy,
+            plan,
+            0,
+            Debts::default().to_origins(),
+            self.owner.get_state_id(hash),
+            self.sequence,
+        );
+        match plan {
+            DEFAULT_PLAN => entry
+                .store
+                .get_first_member()
+                .import_ledger(min_sequence.max(self.min_sequence), Some(&self.ledger)),
+            _ => entry.store.get_first_member().import_ledger(min_sequence, None),
+        }
+        self.void_reset_grants(&entry, key);
+        entry
+    }
+
+    fn void_reset_grants<Q: Hash + ?Sized>(&self, entry: &KeyEntry<P>, key: &Q) {
         if let Some(sequence) = self.find_reset_sequence(|| self.owner.compute_key_id(key)) {
             entry.store.void_grants(sequence);
         }
-        entry
     }
 
     /// The slot's entry, which is created from its word if it has none.
@@ -266,56 +352,51 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         table: &ShardTable<K, P>,
         index: usize,
         key: (u64, &Q),
-        now: u64,
     ) -> Arc<KeyEntry<P>> {
         if let Some(entry) = table.get_entry(index) {
             return Arc::clone(entry);
         }
-        let entry = Arc::new(self.create_entry(key, None, now, start_from_debts(Debts::default())));
-        let member = entry.store.get_first_member();
-        self.attach_entry(table, index, Arc::clone(&entry));
-        move_word(table.slots.get_word(index), |word| member.restore_word(Some(word)));
+        let (entry, previous_bytes) =
+            (Arc::new(self.create_slot_entry(table, index, key)), table.get_bytes());
+        table.set_entry(index, Arc::clone(&entry));
+        self.set_bytes(self.bytes + table.get_bytes() - previous_bytes);
+        move_word(table.slots.get_word(index), |word| {
+            entry.store.get_first_member().restore_word(Some(word))
+        });
         entry
     }
 
-    fn attach_entry(&mut self, table: &ShardTable<K, P>, index: usize, entry: Arc<KeyEntry<P>>) {
-        let get_bytes =
-            || ShardTable::<K, P>::compute_bytes(table.slots.len(), table.has_entries());
-        let previous_bytes = get_bytes();
-        table.set_entry(index, entry);
-        self.set_bytes(self.bytes + get_bytes() - previous_bytes);
-    }
-
-    /// Gives `entry` the supplied policy, or the default in place of an older or supplied one.
-    pub fn apply_policy(&self, entry: &KeyEntry<P>, supplied: Option<&P>, time: ReadTime<'_>) {
-        let DefaultPolicy { policy: default, version, .. } = &*self.default;
-        let (policy, version) = match supplied {
-            _ if entry.get_policy_version() == PINNED_POLICY => return,
-            Some(policy) if policy != default => (policy, SUPPLIED_POLICY),
-            _ => (default, *version),
-        };
-        // It is not evicted while the lock is held.
-        let _ = entry.store.set_policy(policy, time);
-        entry.policy_version.store(version, Relaxed);
+    /// Gives `entry` the supplied policy, or else the default.
+    pub fn apply_policy(
+        &self,
+        entry: &KeyEntry<P>,
+        hash: u64,
+        supplied: Option<&P>,
+        time: ReadTime<'_>,
+    ) {
+        let policy = supplied.unwrap_or(&self.default.policy);
+        entry.change_policy(policy, self.sequence, time);
+        entry.set_plan(self.select_plan(supplied), self.owner.get_state_id(hash));
     }
 
     /// Inserts a key that the shard lacks. If there is no room for it, keeps its debt instead.
     #[inline]
     pub fn insert_key(&mut self, hash: u64, key: K, state: NewState<P>, now: u64) {
         let mut bytes = super::hasher::estimate_heap_bytes(&key) as u64;
-        if let NewState::Boxed(entry) = &state {
-            entry.counted_bytes.store(entry.measure_bytes(now), Relaxed);
-            bytes += entry.counted_bytes.load(Relaxed);
+        match &state {
+            NewState::Inline(NewWord { min_sequence: 0, .. }) => {}
+            NewState::Inline(word) => self.raise_sequence(word.min_sequence),
+            NewState::Boxed(entry) => bytes += entry.recount_bytes().1,
         }
         if self.claim_capacity(bytes, &state, now) {
             self.write_key(hash, key, state, bytes);
         } else {
-            let debts = self.get_new_debts(&state, now);
-            let entry = if let NewState::Boxed(entry) = &state { Some(entry) } else { None };
-            if entry.is_some() {
-                self.record_removal(entry, &key, false, &debts, now);
-            }
-            self.record_overflow_debts(&key, entry, &debts, now);
+            let (plan, debts) = self.describe_new_state(&state, now);
+            self.record_removal(
+                plan,
+                if let NewState::Boxed(entry) = &state { Some(entry) } else { None },
+            );
+            self.record_overflow_debts(&key, plan, &debts, now);
         }
     }
 
@@ -323,18 +404,18 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
     fn write_key(&mut self, hash: u64, key: K, state: NewState<P>, bytes: u64) {
         let shard = &mut **self;
         let table = shard.table.as_deref().expect("`claim_capacity` has created the table");
-        let had_entries = table.has_entries();
+        let previous_bytes = table.get_bytes();
         table.slots.open_writer().insert_key(hash, key, |index| match state {
-            NewState::Inline(word) => table.slots.get_word(index).restore_state(word),
+            NewState::Inline(NewWord { value, plan, min_sequence }) => {
+                table.set_label(index, plan, min_sequence);
+                table.slots.get_word(index).restore_state(value);
+            }
             NewState::Boxed(entry) => {
                 table.set_entry(index, entry);
                 table.slots.get_word(index).retire_state();
             }
         });
-        let get_bytes =
-            |has_entries| ShardTable::<K, P>::compute_bytes(table.slots.len(), has_entries);
-        let total_bytes =
-            shard.bytes + bytes + get_bytes(table.has_entries()) - get_bytes(had_entries);
+        let total_bytes = shard.bytes + bytes + table.get_bytes() - previous_bytes;
         (shard.key_count, shard.used_slot_count) = (shard.key_count + 1, shard.used_slot_count + 1);
         self.set_bytes(total_bytes);
     }
@@ -344,125 +425,6 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         if bytes != self.bytes {
             self.owner.usage.bytes.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
             self.bytes = bytes;
-        }
-    }
-
-    /// Replaces the table with one for `key_capacity` keys.
-    pub fn rebuild_table(&mut self, key_capacity: usize) {
-        self.replace_table(key_capacity, Arc::clone(&self.default), &|| 0);
-    }
-
-    /// Returns the highest word that it has moved. `time` is read only if `default` is a new policy,
-    /// and must not panic.
-    fn replace_table(
-        &mut self,
-        key_capacity: usize,
-        default: Arc<DefaultPolicy<P>>,
-        time: ReadTime<'_>,
-    ) -> u64 {
-        let (mut bytes, mut max_word) = (self.get_record_bytes(), 0);
-        let next = (key_capacity > 0)
-            .then(|| Arc::new(ShardTable::new(key_capacity, Arc::clone(&default), self.sequence)));
-        if let (Some(old), Some(next)) = (&self.table, &next) {
-            // The user's `Clone` and `Hash` run first, so that a panic in them changes nothing.
-            let (mut moves, mut writer) =
-                (Vec::with_capacity(self.key_count), next.slots.open_writer());
-            for (index, key, word) in old.slots.iter_keys() {
-                bytes += super::hasher::estimate_heap_bytes(key) as u64;
-                writer.insert_key(
-                    self.owner.compute_hash(key),
-                    key.clone(),
-                    |next_index| match old.get_entry(index) {
-                        None => moves.push((word, next.slots.get_word(next_index))),
-                        Some(entry) => {
-                            bytes += entry.counted_bytes.load(Relaxed);
-                            next.set_entry(next_index, Arc::clone(entry));
-                            next.slots.get_word(next_index).retire_state();
-                        }
-                    },
-                );
-            }
-            old.successor.get_or_init(|| Box::new(Arc::downgrade(next)));
-            let change = old
-                .default
-                .policy
-                .as_inline()
-                .zip(next.default.policy.as_inline())
-                .filter(|(old, next)| old != next);
-            for (word, next_word) in moves {
-                move_word(word, |value| {
-                    max_word = value.max(max_word);
-                    next_word.restore_state(
-                        change.map_or(value, |(old, next)| old.convert_word(value, time(), next)),
-                    )
-                });
-            }
-        }
-        bytes += next.as_ref().map_or(0, |next| {
-            ShardTable::<K, P>::compute_bytes(next.slots.len(), next.has_entries())
-        });
-        (self.table, self.used_slot_count, self.default) = (next.clone(), self.key_count, default);
-        self.owner.tables.replace_cell(self.index, next);
-        self.set_bytes(bytes);
-        max_word
-    }
-
-    /// How many bytes a table for `key_capacity` keys would add.
-    pub fn get_growth_bytes(&self, key_capacity: usize) -> u64 {
-        let (slot_count, has_entries) = self
-            .table
-            .as_ref()
-            .map_or((0, false), |table| (table.slots.len(), table.has_entries()));
-        let get_bytes = |slot_count| ShardTable::<K, P>::compute_bytes(slot_count, has_entries);
-        get_bytes(Slots::<K>::get_slot_count(key_capacity)).saturating_sub(get_bytes(slot_count))
-    }
-
-    /// Makes `default` the policy of every key that has none of its own.
-    pub fn change_default(&mut self, default: &Arc<DefaultPolicy<P>>, time: ReadTime<'_>) {
-        if default.version <= self.default.version {
-            return;
-        }
-        let previous = Arc::clone(&self.default);
-        let changes_layout =
-            previous.policy.as_inline().is_some() && default.policy.as_inline().is_none();
-        if changes_layout {
-            self.promote_inline_keys(time());
-        }
-        let first_sequence = self.advance_sequence(0);
-        let (started_at, max_word) =
-            (time(), self.replace_table(self.key_count, Arc::clone(default), time));
-        let sequences = first_sequence..=self.advance_sequence(0) - 1;
-        let now = time();
-        // The first word was converted earlier, when it was further in debt.
-        let elapsed = match previous.policy.as_inline() {
-            Some(InlineAlgorithm::Bucket(gcra)) => {
-                gcra.get_position(now.saturating_sub(started_at))
-            }
-            _ => 0,
-        };
-        self.record_default_change(
-            &previous.policy,
-            max_word.saturating_add(elapsed),
-            now,
-            sequences,
-        );
-        let Some(table) = self.table.clone() else { return };
-        for entry in table.slots.iter_keys().filter_map(|(index, ..)| table.get_entry(index)) {
-            if entry.get_policy_version() != SUPPLIED_POLICY {
-                self.apply_policy(entry, None, time);
-            }
-        }
-        if changes_layout {
-            self.recount_entries(&table, now);
-        }
-    }
-
-    /// Gives an entry to each key that has not recovered, before a default that needs them.
-    fn promote_inline_keys(&mut self, now: u64) {
-        self.evict_recovered(now, now);
-        let Some(table) = self.table.clone() else { return };
-        for (index, key, _) in table.slots.iter_keys() {
-            self.promote_slot(&table, index, (self.owner.compute_hash(key), key), now);
         }
     }
 }

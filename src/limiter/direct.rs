@@ -19,9 +19,7 @@ use crate::wait::queue::WaitQueue;
 #[cfg(all(feature = "serde", feature = "std"))]
 use crate::{
     error::ConfigError,
-    snapshot::{
-        self, SavedLimit, SavedLimiter, SavedStore, Snapshot, SnapshotOrigin, format::Envelope,
-    },
+    snapshot::{self, SavedLimit, SavedLimiter, Snapshot, SnapshotOrigin, format::Envelope},
     sync::UnorderedU64,
 };
 
@@ -216,7 +214,7 @@ impl<P: Policy, C: Clock> Limiter<P, C> {
     pub fn create_snapshot(&self) -> Snapshot {
         let now = self.timeline.read_time();
         let origin = SnapshotOrigin::new(self.store.get_state_id(), &self.timeline, now);
-        let SavedStore { policies, limit, .. } =
+        let (policies, limit) =
             SavedLimit::save_store(&self.store, now, &self.timeline.get_reader());
         Snapshot(Envelope(SavedLimiter { origin, policies, limit }))
     }

@@ -27,6 +27,11 @@ pub trait Limit: QueueStore {
 
     fn get_quota(&self) -> QuotaStatus;
 
+    /// The status under the policy that a request would get.
+    fn get_request_quota(&self) -> QuotaStatus {
+        self.get_quota()
+    }
+
     /// Equal for two front ends of one state, and for keys with one hash.
     fn get_state_id(&self) -> u64;
 
@@ -48,7 +53,7 @@ pub fn decide_request(limit: &(impl Limit + ?Sized), request: Request) -> Result
 /// Takes what there is, up to `max_permits`. `None` if that is nothing.
 pub fn reserve_up_to(limit: &impl Limit, max_permits: u64) -> Option<Grant> {
     loop {
-        let QuotaStatus { remaining, now, .. } = limit.get_quota();
+        let QuotaStatus { remaining, now, .. } = limit.get_request_quota();
         let permits @ 1.. = remaining.min(max_permits) else { return None };
         match limit.try_reserve(Request { as_of: Some(now), ..Request::divisible(permits) }) {
             Ok(grant) => return Some(grant),

@@ -65,14 +65,10 @@ fn compute_id(value: impl std::hash::Hash) -> u64 {
     HASHER.hash_one(value) >> 12 | 1
 }
 
-fn get_unix_time(timeline: &Timeline<impl Clock>, now: u64) -> u64 {
-    timeline.get_wall_clock().load_mapping(now).to_unix_time(now)
-}
-
 impl SnapshotOrigin {
     pub fn new(state_id: u64, timeline: &Timeline<impl Clock>, now: u64) -> Self {
         Self {
-            created_at: Duration::from_nanos(get_unix_time(timeline, now)),
+            created_at: Duration::from_nanos(timeline.get_unix_time(now)),
             limiter_id: compute_id(state_id),
         }
     }
@@ -83,7 +79,7 @@ impl SnapshotOrigin {
 
     pub fn read_restore_time(&self, timeline: &Timeline<impl Clock>) -> RestoreTime {
         let now = timeline.read_time();
-        let unix_time = get_unix_time(timeline, now);
+        let unix_time = timeline.get_unix_time(now);
         RestoreTime { now, unix_time, age: unix_time.saturating_sub(to_nanos(self.created_at)) }
     }
 
@@ -102,26 +98,20 @@ pub struct SavedLimit {
     pub states: Vec<SavedState>,
 }
 
-/// What [`SavedLimit::save_store`] finds.
-pub struct SavedStore {
-    pub policies: Vec<AnyPolicy>,
-    pub limit: SavedLimit,
-    #[cfg_attr(not(feature = "keyed"), expect(dead_code))]
-    pub has_recovered: bool,
-}
-
 impl SavedLimit {
-    /// The store must not be evicted meanwhile.
-    pub fn save_store<P: Policy>(store: &Store<P>, now: u64, time: ReadTime) -> SavedStore {
+    /// Returns the members' policies too. The store must not be evicted meanwhile.
+    pub fn save_store<P: Policy>(
+        store: &Store<P>,
+        now: u64,
+        time: ReadTime,
+    ) -> (Vec<AnyPolicy>, Self) {
         let paused_for = get_time_left(store.get_pause_end(), now);
-        let mut has_recovered = paused_for == 0;
         let members = store
             .iter_members()
             .map(|member| member.save_member(now, time).expect("the store is not evicted"));
-        let members = members.inspect(|member| has_recovered &= member.has_recovered);
         let (policies, states) =
             members.map(|member| (AnyPolicy(member.algorithm), member.state)).unzip();
-        SavedStore { policies, limit: Self { paused_for, states }, has_recovered }
+        (policies, Self { paused_for, states })
     }
 
     /// Adds the states, but not the pause, to a store that is not evicted meanwhile.

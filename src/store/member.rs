@@ -1,6 +1,6 @@
 //! One algorithm's state, with the retries, locks and migrations around it.
 
-#[cfg(all(feature = "serde", feature = "std"))]
+#[cfg(any(feature = "keyed", all(feature = "serde", feature = "std")))]
 pub mod snapshot;
 
 use core::cell::Cell;
@@ -9,7 +9,7 @@ use core::sync::atomic::Ordering::AcqRel;
 use super::generation::StateOf;
 use super::{Attempt, Generation, Generations, ReadTime, SinglePolicy};
 use crate::algorithm::block::BlockOutcome;
-#[cfg(all(feature = "serde", feature = "std"))]
+#[cfg(any(feature = "keyed", all(feature = "serde", feature = "std")))]
 use crate::algorithm::saved::SavedMember;
 use crate::algorithm::{
     Algorithm, Change, Charge, Decision, Edit, Ledger, Origin, QuotaStatus, ReadyTime,
@@ -17,7 +17,9 @@ use crate::algorithm::{
 use crate::algorithm::{Refund, RefundOutcome, Request, Reservation, Times, retry::DecisionState};
 use crate::outcome::UNKNOWN_RECEIPT;
 use crate::state::{ObservedState, Retired, UpdateError};
-use crate::sync::{AtomicU64, Mutex, const_fn, lock_mutex, lock_mutex_bounded, run_cold};
+use crate::sync::{
+    AtomicU64, Mutex, MutexGuard, const_fn, lock_mutex, lock_mutex_bounded, run_cold,
+};
 #[cfg(feature = "keyed")]
 use crate::{algorithm::Debt, algorithm::ledger::BucketLedger};
 
@@ -40,8 +42,17 @@ impl Context<'_> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum LockMode {
     Wait,
-    /// For a rollback within a decision, which gives up rather than wait for a suspended thread.
+    /// For a rollback or a sweep within a decision, which gives up rather than wait for a suspended thread.
     Bounded,
+}
+
+impl LockMode {
+    pub fn lock_mutex<T>(self, mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+        match self {
+            Self::Wait => Some(lock_mutex(mutex)),
+            Self::Bounded => lock_mutex_bounded(mutex),
+        }
+    }
 }
 
 /// The operations of a [`MemberStore`], whatever its algorithm. [`Retired`] means that a key table
@@ -83,7 +94,7 @@ pub trait Member: Sync {
     fn run_locked(&self, time: ReadTime, operation: &dyn Fn()) -> Result<(), Retired>;
 
     /// The state, with times that count from `now`.
-    #[cfg(all(feature = "serde", feature = "std"))]
+    #[cfg(any(feature = "keyed", all(feature = "serde", feature = "std")))]
     fn save_member(&self, now: u64, time: ReadTime) -> Result<SavedMember, Retired>;
 
     #[cfg(all(feature = "serde", feature = "std"))]
@@ -93,20 +104,30 @@ pub trait Member: Sync {
         context: Context,
     ) -> Result<(), Retired>;
 
-    /// The member's heap memory, and until when open grants depend on its ledger.
+    /// The member's heap memory, and until when it needs more than its word.
     #[cfg(feature = "keyed")]
-    fn get_usage(&self, now: u64) -> (usize, u64);
+    fn get_usage(&self) -> (usize, u64);
 
     /// Cheap, and changes whenever a decision changes the heap memory.
     #[cfg(feature = "keyed")]
     fn count_migrations(&self) -> u64;
 
     #[cfg(feature = "keyed")]
-    fn get_debt(&self, now: u64, paused_until: u64) -> Debt;
+    fn get_debt(&self, now: u64) -> Debt;
 
-    /// Retires the state with no successor, and returns its last debt.
+    /// Retires the state with no successor, and returns its last debt. `None` if it gave up on the lock.
     #[cfg(feature = "keyed")]
-    fn evict_state(&self, now: u64, pause_end: &dyn Fn() -> u64) -> Debt;
+    fn evict_state(&self, now: u64, lock_mode: LockMode) -> Option<Debt>;
+
+    /// If the word alone describes the state, retires it after `write_successor` has got its value and
+    /// the lowest sequence number to refund. It never waits.
+    #[cfg(feature = "keyed")]
+    fn export_word(
+        &self,
+        now: u64,
+        is_paused: &dyn Fn() -> bool,
+        write_successor: &dyn Fn(u64, u64),
+    ) -> bool;
 
     /// Sets the word of an unpublished bucket or, given none, undoes `evict_state`.
     #[cfg(feature = "keyed")]
@@ -122,6 +143,17 @@ struct Settlements<L> {
     ledger: L,
     /// Grants with a lower sequence number were charged to a state that has gone.
     min_sequence: u64,
+    /// The same, for the last change of policy. Grants from before it matter until `needed_until`.
+    changed_sequence: u64,
+    /// Until then the word alone does not describe the state, whatever the ledger's expiry.
+    needed_until: u64,
+}
+
+#[cfg(feature = "keyed")]
+impl<L: Ledger> Settlements<L> {
+    fn get_expiry(&self) -> u64 {
+        self.ledger.get_expiry().max(self.needed_until)
+    }
 }
 
 #[repr(C)]
@@ -139,7 +171,7 @@ impl<P: SinglePolicy> MemberStore<P> {
         pub const fn from_state(policy: P, word: u64, state: StateOf<P>, is_direct: bool) -> Self {
             Self {
                 generations: Generations::new(Generation::new(policy, word, state), is_direct),
-                settlements: Mutex::new(Settlements { ledger: Ledger::EMPTY, min_sequence: 0 }),
+                settlements: Mutex::new(Settlements { ledger: Ledger::EMPTY, min_sequence: 0, changed_sequence: 0, needed_until: 0 }),
                 #[cfg(all(feature = "serde", feature = "std"))]
                 initial_word: if is_direct { word } else { 0 },
             }
@@ -237,7 +269,8 @@ impl<P: SinglePolicy> MemberStore<P> {
     }
 
     pub fn set_policy(&self, policy: &P, context: Context) -> Result<(), Retired> {
-        let Settlements { ledger, min_sequence } = &mut *lock_mutex(&self.settlements);
+        let Settlements { ledger, min_sequence, changed_sequence, needed_until } =
+            &mut *lock_mutex(&self.settlements);
         let previous = self.read_policy(context.time, P::clone)?;
         if previous != *policy {
             // A grant with a number between these two may belong to either policy.
@@ -253,13 +286,16 @@ impl<P: SinglePolicy> MemberStore<P> {
                 .get_algorithm()
                 .record_change(ledger, Change { word, changed_at, sequences, keeps_grants });
         }
+        // Also for an equal policy, which a key may now have from another source.
+        (*changed_sequence, *needed_until) =
+            (context.advance_sequence() + 1, self.get_status(context.time)?.reset_at);
         Ok(())
     }
 }
 
 impl<P: SinglePolicy> Member for MemberStore<P> {
     fn try_reserve(&self, request: &Request, time: ReadTime) -> Result<Decision, Retired> {
-        let mut settlements = None::<crate::sync::MutexGuard<Settlements<_>>>;
+        let mut settlements = None::<MutexGuard<Settlements<_>>>;
         loop {
             let result = self.generations.with_current(
                 time,
@@ -273,7 +309,12 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
                 },
             );
             match result {
-                Ok(decision) => return Ok(decision),
+                Ok(decision) => {
+                    if let Some((locked, reservation)) = settlements.as_mut().zip(decision.ok()) {
+                        locked.needed_until = locked.needed_until.max(reservation.due);
+                    }
+                    return Ok(decision);
+                }
                 Err(UpdateError::Retired) => return Err(Retired),
                 Err(UpdateError::NeedsMigration) if settlements.is_some() => {
                     self.generations.migrate_state(None, Edit::None, time)?;
@@ -308,7 +349,7 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
         grant: Option<Refund>,
         time: ReadTime,
     ) -> Result<(), Retired> {
-        let (started_at, Settlements { ledger, min_sequence }) =
+        let (started_at, Settlements { ledger, min_sequence, .. }) =
             (time(), &mut *lock_mutex(&self.settlements));
         let reservation =
             grant.map(|Refund { reservation, sequence, .. }| match sequence < *min_sequence {
@@ -333,11 +374,10 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
     }
 
     fn refund_charge(&self, refund: Refund, context: Context) -> Result<bool, Retired> {
-        let mut settlements = match context.lock_mode {
-            LockMode::Wait => Some(lock_mutex(&self.settlements)),
-            LockMode::Bounded => lock_mutex_bounded(&self.settlements),
-        };
-        let Some(Settlements { ledger, min_sequence }) = settlements.as_deref_mut() else {
+        let mut settlements = context.lock_mode.lock_mutex(&self.settlements);
+        let Some(Settlements { ledger, min_sequence, needed_until, .. }) =
+            settlements.as_deref_mut()
+        else {
             return Ok(false);
         };
         let (time, advance) = (context.time, || context.advance_sequence());
@@ -349,7 +389,10 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
             current.get_block().inspect(|block| block.raise_floor(observed.get_value()));
             policy.get_algorithm().refund_charge(state, observed, now, refund, ledger, &advance)
         }) {
-            Ok(RefundOutcome::Restored) => Ok(true),
+            Ok(RefundOutcome::Restored) => {
+                *needed_until = refund.reservation.due.max(*needed_until);
+                Ok(true)
+            }
             Ok(RefundOutcome::NeedsMigration(edit)) => {
                 Ok(self.generations.migrate_state(None, edit, time).is_ok())
             }
@@ -365,7 +408,7 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
     }
 
     fn reset_state(&self, context: Context) -> Result<(), Retired> {
-        let Settlements { ledger, min_sequence } = &mut *lock_mutex(&self.settlements);
+        let Settlements { ledger, min_sequence, .. } = &mut *lock_mutex(&self.settlements);
         self.generations.migrate_state(None, Edit::Reset, context.time)?;
         (*ledger, *min_sequence) = (Ledger::EMPTY, context.advance_sequence() + 1);
         Ok(())
@@ -383,7 +426,7 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
         self.read_policy(time, |_| operation())
     }
 
-    #[cfg(all(feature = "serde", feature = "std"))]
+    #[cfg(any(feature = "keyed", all(feature = "serde", feature = "std")))]
     fn save_member(&self, now: u64, time: ReadTime) -> Result<SavedMember, Retired> {
         self.save_current(now, time)
     }
@@ -398,11 +441,11 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
     }
 
     #[cfg(feature = "keyed")]
-    fn get_usage(&self, now: u64) -> (usize, u64) {
+    fn get_usage(&self) -> (usize, u64) {
         let bytes = self.generations.get_heap_bytes();
         // A settlement that holds the lock is using the ledger, and reports its growth itself.
-        crate::sync::try_lock_mutex(&self.settlements).map_or((bytes, now + 1), |settlements| {
-            (bytes + settlements.ledger.get_heap_bytes(), settlements.ledger.get_expiry())
+        crate::sync::try_lock_mutex(&self.settlements).map_or((bytes, u64::MAX), |settlements| {
+            (bytes + settlements.ledger.get_heap_bytes(), settlements.get_expiry())
         })
     }
 
@@ -413,25 +456,42 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
     }
 
     #[cfg(feature = "keyed")]
-    fn get_debt(&self, now: u64, paused_until: u64) -> Debt {
-        let read = |policy: &P, state: &_, word| {
-            policy.get_algorithm().get_debt(state, word, now, paused_until)
-        };
+    fn get_debt(&self, now: u64) -> Debt {
+        let read = |policy: &P, state: &_, word| policy.get_algorithm().get_debt(state, word, now);
         self.read_state(&|| now, read).unwrap_or_default()
     }
 
     #[cfg(feature = "keyed")]
-    fn evict_state(&self, now: u64, pause_end: &dyn Fn() -> u64) -> Debt {
-        let _settlements = lock_mutex(&self.settlements);
+    fn evict_state(&self, now: u64, lock_mode: LockMode) -> Option<Debt> {
+        let _settlements = lock_mode.lock_mutex(&self.settlements)?;
         self.generations.with_newest(|Generation { word, state, policy, .. }| {
-            policy.get_algorithm().get_debt(state, word.retire_state(), now, pause_end())
+            Some(policy.get_algorithm().get_debt(state, word.retire_state(), now))
         })
     }
 
     #[cfg(feature = "keyed")]
+    fn export_word(
+        &self,
+        now: u64,
+        is_paused: &dyn Fn() -> bool,
+        write_successor: &dyn Fn(u64, u64),
+    ) -> bool {
+        let Some(settlements) = crate::sync::try_lock_mutex(&self.settlements) else {
+            return false;
+        };
+        let min_sequence = settlements.min_sequence.max(settlements.changed_sequence);
+        let move_word = |observed: &mut ObservedState| {
+            write_successor(observed.get_value(), min_sequence);
+            observed.retire_if_unchanged()
+        };
+        settlements.get_expiry() <= now
+            && !is_paused()
+            && self.generations.with_newest(|current| current.word.update_state(move_word).is_ok())
+    }
+
+    #[cfg(feature = "keyed")]
     fn restore_word(&self, value: Option<u64>) {
-        // Only an eviction has a lock to take, and a published state to exclude.
-        let _settlements = value.is_none().then(|| lock_mutex(&self.settlements));
+        // No migration can start while the word is retired.
         self.generations.with_newest(|Generation { word, .. }| {
             word.restore_state(value.unwrap_or_else(|| word.retire_state()));
         });

@@ -39,6 +39,9 @@ use crate::sync::{AtomicU64, UnorderedU64, const_fn, mark_cold};
 /// The most policies in a tuple.
 pub const MAX_MEMBERS: usize = 4;
 
+/// A key table puts a key's plan in this many high bits of its state's ID. They do not tell states apart.
+pub const STATE_TAG_BITS: u32 = 5;
+
 /// A number that no other call returns, and never 0.
 pub fn create_state_id() -> u64 {
     static NEXT: UnorderedU64 = UnorderedU64::new(1);
@@ -87,11 +90,22 @@ impl<P: PolicyLayout> Store<P> {
 
     #[inline(always)]
     pub fn get_state_id(&self) -> u64 {
-        // Relaxed: it is set once, and guards no other data.
+        // Relaxed: only its tag ever changes, and it guards no other data.
         match self.state_id.load(Relaxed) {
             0 => self.assign_state_id(),
             state_id => state_id,
         }
+    }
+
+    /// `state_id` differs from the store's in its tag alone.
+    #[cfg(feature = "keyed")]
+    pub fn replace_state_id(&self, state_id: u64) {
+        self.state_id.store(state_id, Relaxed);
+    }
+
+    #[cfg(feature = "keyed")]
+    pub fn raise_sequence(&self, sequence: u64) {
+        self.sequence.fetch_max(sequence, core::sync::atomic::Ordering::AcqRel);
     }
 
     #[cold]

@@ -18,15 +18,17 @@
 //!   not refunded. Only a reset also raises `reset_sequence`, below which overruns are not charged.
 //! - **Untimed grants** carry a position in place of a time and a receipt. They skip the second load,
 //!   so every later refund counts against them. After a migration they make it, to tell their policy.
-//! - **Keys.** A key's ID is its table's plus its hash, and an inline key uses its shard's sequence.
-//!   An entry starts from the shard's number, and the shard's passes the entry's when that is
-//!   removed, so a key's numbers never go back. The shard remembers each removed key's
-//!   `min_sequence` for as long as it matters, and its latest resets (`keyed/shard.rs`).
+//! - **Keys.** A key's ID is its table's plus its hash, tagged with its plan, and an inline key uses
+//!   its shard's sequence. An entry starts from the shard's number, and the shard's passes the entry's
+//!   when that is removed or demoted, so a key's numbers never go back. An inline key's `min_sequence` is
+//!   in its slot's label, and the shard remembers its latest resets (`keyed/shard.rs`).
 
 use core::cell::Cell;
 use core::sync::atomic::Ordering::{AcqRel, Relaxed};
 
-use super::{LockMode, MAX_MEMBERS, PolicyLayout, ReadTime, Store, member::Context};
+use super::{
+    LockMode, MAX_MEMBERS, PolicyLayout, ReadTime, STATE_TAG_BITS, Store, member::Context,
+};
 use crate::algorithm::{Refund, Reservation};
 use crate::outcome::{Grant, unpack_member_receipt};
 use crate::state::Retired;
@@ -78,7 +80,7 @@ impl<P: PolicyLayout> Store<P> {
             Adjustment::Pause { duration } => {
                 let end = time().saturating_add(duration);
                 // Under the first member's lock, so that an eviction sees the pause or precedes it.
-                let pause = || _ = self.paused_until.fetch_max(end, AcqRel);
+                let pause = || self.extend_pause(end);
                 self.get_first_member().run_locked(time, &pause)?;
             }
             Adjustment::Reset => {
@@ -88,6 +90,10 @@ impl<P: PolicyLayout> Store<P> {
             }
         }
         Ok(is_restored)
+    }
+
+    pub fn extend_pause(&self, end: u64) {
+        self.paused_until.fetch_max(end, AcqRel);
     }
 
     /// Ignores the overruns of grants from before a reset, which left the sequence at `sequence`.
@@ -127,7 +133,7 @@ impl<P: PolicyLayout> Store<P> {
 
     /// The sequence number of `grant`, if this state made it.
     fn find_sequence(&self, grant: &Grant) -> Option<u64> {
-        let sequence = grant.stamp.wrapping_sub(self.get_state_id());
+        let sequence = grant.stamp.wrapping_sub(self.get_state_id()) & u64::MAX >> STATE_TAG_BITS;
         (sequence <= self.get_sequence()).then_some(sequence)
     }
 

@@ -293,6 +293,7 @@ fn supplied_policy_migrates_key_state() {
     let (limiter, clock) = create_keyed(free, 10);
     assert!(limiter.try_acquire_n(&0, 7).is_ok());
     assert_eq!(limiter.select_key(&0).with_policy(pro).available(), 3);
+    assert!(limiter.select_key(&0).with_policy(pro).try_acquire_n(4).is_err());
     clock.advance(millis(100));
     assert_eq!((limiter.select_key(&0).get_policy(), limiter.available(&0)), (pro, 103));
     assert!(limiter.try_acquire(&0).is_ok());

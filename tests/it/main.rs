@@ -22,6 +22,8 @@ mod http_sockets;
 mod keyed;
 #[cfg(feature = "keyed")]
 mod keyed_changes;
+#[cfg(feature = "keyed")]
+mod keyed_plans;
 mod large_windows;
 mod multi;
 mod rate;

@@ -17,7 +17,8 @@ const SWEEP: Op = Other(1);
 const FILL: Op = Other(2);
 /// One more key, which then makes the table grow.
 const GROW: Op = Other(3);
-const SET_POLICY: Op = Other(4);
+const PAUSE: Op = Other(4);
+const SET_POLICY: Op = Other(5);
 
 fn build_keyed<P: Policy>(policy: P) -> impl Build {
     build_changing(policy, policy)
@@ -37,6 +38,7 @@ fn build_changing<P: Policy>(policy: P, next: P) -> impl Build {
                 1 => return limiter.available(&1),
                 2 => (1..7).for_each(|key| assert!(limiter.try_acquire(&key).is_ok())),
                 3 => assert!(limiter.try_acquire(&7).is_ok()),
+                4 => limiter.select_key(&0).pause_grants(Duration::from_secs(1)),
                 _ => limiter.set_policy(next),
             }
             0
@@ -91,6 +93,24 @@ fn promotion_loses_no_charge_and_blocks_no_decision() {
     let bucket = build_keyed(TokenBucket::new(Rate::per_second(3)));
     check_race(bucket, &[Acquire(2)], &[&[Refund], &[Acquire(1)]]);
     check_held(bucket, &[Acquire(2)], &[&[Acquire(1)], &[Refund, Acquire(1)]]);
+}
+
+#[test]
+fn inline_settlement_loses_no_charge() {
+    let bucket = build_keyed(TokenBucket::new(Rate::per_second(3)));
+    check_race(bucket, &[Acquire(1)], &[&[Refund], &[Acquire(3)]]);
+    check_held(bucket, &[Acquire(1)], &[&[Refund], &[Acquire(1), Available, Acquire(1)]]);
+}
+
+#[test]
+fn demotion_loses_no_charge_and_blocks_no_decision() {
+    let bucket = build_keyed(TokenBucket::new(Rate::per_minute(4)));
+    // The pause promotes the key, and has ended before the sweep.
+    let promoted = &[Acquire(1), PAUSE, Advance(2_000)];
+    check_race(bucket, promoted, &[&[Acquire(2)], &[SWEEP]]);
+    check_race(bucket, promoted, &[&[Refund], &[SWEEP]]);
+    check_race(bucket, promoted, &[&[PAUSE], &[SWEEP]]);
+    check_held(bucket, promoted, &[&[SWEEP], &[Acquire(1), Acquire(2), Acquire(1)]]);
 }
 
 #[test]

@@ -19,8 +19,8 @@ pub struct SavedOverflow {
     /// Tells whether the restoring program hashes keys the same way, which `Hash` does not promise.
     first_key_hash: Option<u32>,
     cell_count: u32,
-    /// Each is a cell's index, a member's index, the permits, and the time until they are repaid.
-    debts: Vec<(u32, u8, u64, u64)>,
+    /// Each is a cell's index, a member's index, the permits, the time until they are repaid, and a pause's length.
+    debts: Vec<(u32, u8, u64, u64, u64)>,
 }
 
 impl SavedOverflow {
@@ -31,21 +31,20 @@ impl SavedOverflow {
         now: u64,
     ) -> Option<Self> {
         let saved = overflow.read_cells(|cells| {
-            let debts = cells.debts.iter().enumerate().filter_map(|(index, debt)| {
-                let (cell_index, member) = (index / policies.len(), index % policies.len());
-                let debt = bound_debt(
-                    *lock_mutex(debt),
-                    &cells.policy.algorithms[member],
-                    &policies[member].0,
-                    now,
-                );
-                let values = (
+            let debts = cells.records.iter().enumerate().filter_map(|(index, record)| {
+                let (cell_index, member, (debt, paused_until)) =
+                    (index / policies.len(), index % policies.len(), *lock_mutex(record));
+                let debt =
+                    bound_debt(debt, &cells.policy.algorithms[member], &policies[member].0, now);
+                let [repaid_in, paused_for] =
+                    [debt.repaid_at, paused_until].map(|time| get_time_left(time, now));
+                (repaid_in.max(paused_for) > 0).then_some((
                     cell_index as u32,
                     member as u8,
                     debt.permits.min(MAX_VALUE),
-                    get_time_left(debt.repaid_at, now),
-                );
-                (debt.repaid_at > now).then_some(values)
+                    repaid_in,
+                    paused_for,
+                ))
             });
             Self {
                 seed: cells.seed,
@@ -64,16 +63,21 @@ impl SavedOverflow {
         algorithms: &[AnyAlgorithm],
         RestoreTime { now, age, .. }: RestoreTime,
     ) {
-        let live_debts = self.debts.iter().filter(|(.., repaid_in)| *repaid_in > age).map(
-            |&(cell_index, member, permits, repaid_in)| {
-                let mut debts = Debts::default();
-                debts[usize::from(member)] =
-                    Debt { permits, repaid_at: now.saturating_add(repaid_in - age) };
-                (cell_index as usize, debts)
+        let get_time =
+            |time_left: u64| if time_left > age { now.saturating_add(time_left - age) } else { 0 };
+        let live_debts = self.debts.iter().filter_map(
+            |&(cell_index, member, permits, repaid_in, paused_for)| {
+                let mut debts = Debts { paused_until: get_time(paused_for), ..Debts::default() };
+                debts.members[usize::from(member)] =
+                    Debt { permits, repaid_at: get_time(repaid_in) };
+                (debts.get_repayment_time() > now).then_some((cell_index as usize, debts))
             },
         );
-        let merge_debts = |merged: Debts, debts: Debts| {
-            std::array::from_fn(|index| merged[index].merge_with(debts[index], now))
+        let merge_debts = |merged: Debts, debts: Debts| Debts {
+            members: std::array::from_fn(|index| {
+                merged.members[index].merge_with(debts.members[index], now)
+            }),
+            paused_until: merged.paused_until.max(debts.paused_until),
         };
         let Some(largest_debts) = live_debts.clone().map(|(_, debts)| debts).reduce(merge_debts)
         else {
@@ -108,9 +112,10 @@ impl SavedOverflow {
     }
 
     pub fn sum_values(&self) -> u64 {
-        let values = self.debts.iter().flat_map(|&(cell_index, member, permits, repaid_in)| {
-            [cell_index.into(), member.into(), permits, repaid_in]
-        });
+        let values =
+            self.debts.iter().flat_map(|&(cell_index, member, permits, repaid_in, paused_for)| {
+                [cell_index.into(), member.into(), permits, repaid_in, paused_for]
+            });
         values.chain([self.seed, self.cell_count.into()]).fold(0, u64::wrapping_add)
     }
 

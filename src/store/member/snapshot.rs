@@ -1,6 +1,8 @@
 //! Saves a member's state, and adds a saved state to it. Both hold the settlement lock, so the
 //! policy and the generation stay as they are, and only decisions change the word.
 
+#![cfg_attr(not(feature = "serde"), allow(unused_imports))]
+
 use super::{Context, MemberStore, Settlements};
 use crate::algorithm::any::AnyAlgorithm;
 use crate::algorithm::saved::{RestoreTime, SavedMember, SavedState};
@@ -10,6 +12,7 @@ use crate::store::{ReadTime, SinglePolicy};
 use crate::sync::lock_mutex;
 
 /// What to add to one member.
+#[cfg(feature = "serde")]
 #[derive(Clone, Copy)]
 pub struct Restoration<'a> {
     pub algorithm: &'a AnyAlgorithm,
@@ -37,12 +40,13 @@ impl<P: SinglePolicy> MemberStore<P> {
         saved.map_err(|_| Retired)
     }
 
+    #[cfg(feature = "serde")]
     pub(super) fn add_saved_state(
         &self,
         restoration: Restoration,
         context: Context,
     ) -> Result<(), Retired> {
-        let Settlements { ledger, min_sequence } = &mut *lock_mutex(&self.settlements);
+        let Settlements { ledger, min_sequence, .. } = &mut *lock_mutex(&self.settlements);
         let (now, time) = (restoration.time.now, context.time);
         let next = self.read_policy(time, |policy| (*policy.get_algorithm()).into())?;
         let saved = restoration.algorithm.convert_saved_state(

@@ -40,8 +40,9 @@ impl Hasher for MaskingHasher {
 pub fn check_table(bytes: &[u8]) {
     let choices = &mut Choices(bytes);
     let rate = Rate::per_second(choices.choose_from(&[2, 5, 40]));
-    match choices.choose_below(4) {
+    match choices.choose_below(5) {
         3 => check_policy_changes(choices),
+        4 => super::plans::check_plans(&mut Choices(&choices.0[..choices.0.len().min(1_000)])),
         0 => check_policy(TokenBucket::new(rate), choices),
         1 => check_policy(SlidingWindow::new(rate), choices),
         _ => {

@@ -5,5 +5,7 @@ pub mod coarse_clock;
 #[cfg(feature = "keyed")]
 pub mod keys;
 pub mod operations;
+#[cfg(feature = "keyed")]
+pub mod plans;
 mod warm_up;
 mod window;

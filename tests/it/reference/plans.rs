@@ -1,0 +1,201 @@
+//! Keys with policies of their own, against a direct limiter each that is never swept or demoted.
+
+use std::time::Duration;
+
+use atomic_limiter::{
+    AnyPolicy, FixedWindow, Grant, KeyedLimiter, Limiter, ManualClock, Rate, SlidingWindow,
+    TokenBucket, try_acquire_all,
+};
+
+use super::operations::Choices;
+
+const KEY_COUNT: usize = 4;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Default,
+    Supplied,
+    Pinned,
+}
+
+struct ReferenceKey {
+    limiter: Limiter<AnyPolicy, ManualClock>,
+    clock: ManualClock,
+    source: Source,
+    /// Grants of an earlier generation were made by a limiter that has been replaced.
+    generation: u64,
+}
+
+impl ReferenceKey {
+    fn is_unknown(&self) -> bool {
+        self.source != Source::Pinned && self.limiter.get_status().reset_after.is_zero()
+    }
+
+    fn change_policy(&mut self, policy: AnyPolicy, source: Source) {
+        if self.is_unknown() && (policy, source) != (self.limiter.get_policy(), self.source) {
+            (self.limiter, self.generation) =
+                (Limiter::with_clock(policy, self.clock.clone()), self.generation + 1);
+        }
+        self.limiter.set_policy(policy);
+        self.source = source;
+    }
+
+    /// Gives the key the policy that a request gets.
+    fn select_policy(&mut self, supplied: Option<AnyPolicy>, default: AnyPolicy) {
+        if self.source != Source::Pinned {
+            self.change_policy(
+                supplied.unwrap_or(default),
+                if supplied.is_some() { Source::Supplied } else { Source::Default },
+            );
+        }
+    }
+}
+
+pub fn check_plans(choices: &mut Choices<'_>) {
+    let (kind_count, first_kind) = (choices.choose_from(&[1, 1, 3]), choices.choose_below(3));
+    let choose_policy = |choices: &mut Choices<'_>| -> AnyPolicy {
+        let rate = Rate::new(choices.choose_from(&[4, 10, 50]), Duration::from_secs(10));
+        match (first_kind + choices.choose_below(kind_count)) % 3 {
+            0 => TokenBucket::new(rate).into(),
+            1 => FixedWindow::new(rate).into(),
+            _ => SlidingWindow::new(rate).into(),
+        }
+    };
+    let (clock, mut default) = (ManualClock::new(), choose_policy(choices));
+    let table = KeyedLimiter::with_clock(default, clock.clone())
+        .with_max_keys(choices.choose_from(&[2, 100, 100]) as usize);
+    let other = KeyedLimiter::with_clock(
+        AnyPolicy::from(TokenBucket::new(Rate::per_second(1 << 20))),
+        clock.clone(),
+    );
+    let create_key = |policy| ReferenceKey {
+        limiter: Limiter::with_clock(policy, clock.clone()),
+        clock: clock.clone(),
+        source: Source::Default,
+        generation: 0,
+    };
+    let mut references = [default; KEY_COUNT].map(create_key);
+    let mut open = Vec::<(usize, u64, Grant, Grant)>::new();
+    let mut history = Vec::new();
+    while !choices.0.is_empty() {
+        let elapsed = choices.choose_from(&[0, 0, 0, 0, 100, 100, 1_500, 1_500, 4_000, 12_000]);
+        clock.advance(Duration::from_millis(elapsed));
+        let (key, operation) =
+            (choices.choose_below(KEY_COUNT as u64) as usize, choices.choose_below(32));
+        // Most calls keep the key's policy.
+        let supplied = match choices.choose_below(8) {
+            0 => None,
+            1 => Some(choose_policy(choices)),
+            _ => Some(references[key].limiter.get_policy())
+                .filter(|_| references[key].source == Source::Supplied),
+        };
+        let handle = supplied
+            .map_or(table.select_key(&key), |policy| table.select_key(&key).with_policy(policy));
+        let (permits, reference) = (1 + choices.choose_below(4), &mut references[key]);
+        history.drain(..history.len().saturating_sub(12));
+        history.push((elapsed, key, operation, supplied, permits));
+        // A full table may refuse early. From then on, only pauses and pinned policies are checked.
+        let is_exact = table.overflow_count() == 0;
+        match operation {
+            0 => {
+                default = choose_policy(choices);
+                table.set_policy(default);
+                let defaults = references.iter_mut().filter(|key| key.source == Source::Default);
+                defaults.for_each(|key| key.change_policy(default, Source::Default));
+            }
+            1 => {
+                let policy = choose_policy(choices);
+                handle.set_policy(policy);
+                reference.change_policy(policy, Source::Pinned);
+            }
+            2 | 3 => {
+                table.reset(&key);
+                *reference =
+                    ReferenceKey { generation: reference.generation + 1, ..create_key(default) };
+                open.retain(|(open_key, ..)| *open_key != key);
+            }
+            4 => {
+                if supplied.is_some() || reference.is_unknown() {
+                    reference.select_policy(supplied, default);
+                }
+                handle.pause_grants(Duration::from_millis(2_000));
+                reference.limiter.pause_grants(Duration::from_millis(2_000));
+                assert_eq!(
+                    handle.with_policy(choose_policy(choices)).available(),
+                    0,
+                    "{history:?}"
+                );
+            }
+            5..=7 => _ = handle.with_policy(choose_policy(choices)).get_status(),
+            8..=15 if !open.is_empty() => {
+                let index =
+                    open.len() - 1 - choices.choose_below(open.len().min(3) as u64) as usize;
+                let (key, generation, grant, reference_grant) = open.remove(index);
+                let (reference, actual_permits) =
+                    (&mut references[key], choices.choose_below(grant.get_permits() + 3));
+                let overrun = actual_permits.saturating_sub(grant.get_permits());
+                // A fixed window's overrun needs its grant, which only the limiter that made it knows.
+                if overrun > 0 && (generation != reference.generation || reference.is_unknown()) {
+                    continue;
+                }
+                history.push((0, key, actual_permits, None, grant.get_permits()));
+                table.select_key(&key).settle_grant(grant, actual_permits);
+                reference.limiter.settle_grant(reference_grant, actual_permits);
+                // After the refund of an older grant, a bucket's bound depends on other keys' sequence numbers.
+                if open[index..].iter().any(|(open_key, ..)| *open_key == key) {
+                    open.retain(|(open_key, ..)| *open_key != key);
+                }
+            }
+            16 | 17 => {
+                reference.select_policy(supplied, default);
+                let granted = handle.try_acquire_up_to(20);
+                assert!(
+                    reference.limiter.try_acquire_up_to(20) == granted || !is_exact,
+                    "{history:?}"
+                );
+            }
+            _ => {
+                reference.select_policy(supplied, default);
+                let max_wait = Duration::from_millis(if operation == 18 { 15_000 } else { 0 });
+                let result = match operation {
+                    19..=22 => try_acquire_all([(&handle, permits), (&other.select_key(&0), 1)])
+                        .map(|[grant, _]| grant),
+                    _ => handle.reserve(permits, max_wait),
+                };
+                let expected = reference.limiter.reserve(permits, max_wait);
+                let describe = |result: &Result<Grant, _>| {
+                    result.as_ref().map(Grant::delay).map_err(Clone::clone)
+                };
+                assert!(
+                    describe(&result) == describe(&expected) || !is_exact,
+                    "{result:?}, not {expected:?}: {history:?}"
+                );
+                if let (Ok(grant), Ok(expected)) = (result, expected) {
+                    open.push((key, reference.generation, grant, expected));
+                }
+            }
+        }
+        for (key, reference) in references.iter().enumerate() {
+            let handle = table.select_key(&key);
+            if reference.source == Source::Pinned {
+                assert_eq!(
+                    handle.get_policy(),
+                    reference.limiter.get_policy(),
+                    "key {key}: {history:?}"
+                );
+            }
+            if table.overflow_count() == 0 {
+                let expected = if reference.is_unknown() {
+                    create_key(default).limiter.get_status()
+                } else {
+                    reference.limiter.get_status()
+                };
+                assert_eq!(
+                    handle.get_status(),
+                    expected,
+                    "key {key} under {default:?}: {history:?}"
+                );
+            }
+        }
+    }
+}
