@@ -67,7 +67,6 @@ where
                 None => None,
             };
             match state {
-                Some(KeyState::Entry(_)) if !self.expects_entry(&table) => {}
                 Some(ref state) if !self.accepts_state(state, DEFAULT_PLAN, &time) => {}
                 Some(KeyState::Inline(mut key)) => {
                     let now = match as_of {
@@ -90,7 +89,16 @@ where
                     }
                 }
                 Some(KeyState::Entry(entry)) => {
-                    if let Some((decision, now)) = self.try_entry_once(entry, permits, as_of) {
+                    let attempt = match self.expects_entry(&table) {
+                        true => self.try_entry_once(entry, permits, as_of),
+                        false => {
+                            let handle = *self;
+                            crate::sync::run_cold(move || {
+                                handle.try_entry_once(entry, permits, as_of)
+                            })
+                        }
+                    };
+                    if let Some((decision, now)) = attempt {
                         drop(table);
                         self.limiter.sweep_if_due(now);
                         return decision;

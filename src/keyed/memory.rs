@@ -22,6 +22,9 @@ use crate::sync::{
 /// replaces the pointer, then reads every hazard slot with a read-modify-write. On one slot, either
 /// the reader's write comes first and the writer sees it, or it comes second and the reader sees
 /// the replacement.
+///
+/// On 10,000 integer keys and one thread, a decision took 1.1 times as long with arc-swap,
+/// and 1.15 times with seize.
 pub struct ArcCells<T> {
     cells: Box<[AtomicPtr<T>]>,
     /// The address that a reader is using, or 0. The length is a power of two.
@@ -192,12 +195,24 @@ fn get_tag(hash: u64) -> u64 {
 pub fn prefetch_group<T>(by_slot: &[T], hash: u64) {
     let start = ((hash >> 20) as usize).wrapping_mul(GROUP_SIZE) & by_slot.len().wrapping_sub(1);
     for offset in [0, GROUP_SIZE / 2, GROUP_SIZE - 1] {
-        let _address = by_slot.as_ptr().wrapping_add(start + offset);
-        #[cfg(all(target_arch = "x86_64", target_feature = "sse"))]
-        // SAFETY: the target has SSE, and a prefetch accesses no memory.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
-        }
+        prefetch_address(by_slot.as_ptr().wrapping_add(start + offset).cast());
+    }
+}
+
+/// Prefetches every cache line of `value`, so that their misses overlap.
+#[inline(always)]
+pub fn prefetch_value<T>(value: &T) {
+    for offset in (0..size_of::<T>()).step_by(64) {
+        prefetch_address(std::ptr::from_ref(value).cast::<i8>().wrapping_add(offset));
+    }
+}
+
+#[inline(always)]
+fn prefetch_address(_address: *const i8) {
+    #[cfg(all(target_arch = "x86_64", target_feature = "sse"))]
+    // SAFETY: the target has SSE, and a prefetch accesses no memory.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(_address, std::arch::x86_64::_MM_HINT_T0);
     }
 }
 

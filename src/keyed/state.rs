@@ -59,7 +59,11 @@ impl<K, P: Policy> ShardTable<K, P> {
         };
         match inline {
             Some(key) => Some(KeyState::Inline(key)),
-            None => Some(KeyState::Entry(self.get_entry(index)?)),
+            None => {
+                let entry = &**self.get_entry(index)?;
+                super::memory::prefetch_value(entry);
+                Some(KeyState::Entry(entry))
+            }
         }
     }
 
