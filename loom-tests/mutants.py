@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 COPY = ROOT / "target" / "mutants"
+MODELS = "loom-tests/tests/models"
 
 
 class Mutant(NamedTuple):
@@ -85,10 +86,18 @@ MUTANTS = [
 
 
 def run_cargo_test(*arguments: str) -> subprocess.CompletedProcess[str]:
-    # A mutant fails early, so its build takes longer than its models.
-    command = ["cargo", "test", "--config", "profile.dev.package.loom-tests.opt-level=0", "--quiet", "-p", "loom-tests", "--test", "models", *arguments]
+    command = ["cargo", "test", "--quiet", "-p", "loom-tests", "--test", "models", *arguments]
     environment = os.environ | {"RUST_BACKTRACE": "0"}
     return subprocess.run(command, cwd=COPY, env=environment, capture_output=True, text=True)
+
+
+def select_models(model_filter: str) -> None:
+    """Empties the files that have no model for the filter, since building them is most of a mutant's time."""
+    module, _, name = model_filter.rpartition("::")
+    for original in (ROOT / MODELS).glob("*.rs"):
+        text = original.read_text()
+        is_needed = original.stem in ("main", "harness") or (original.stem == module if module else name in text)
+        (COPY / MODELS / original.name).write_text(text if is_needed else "")
 
 
 def is_caught(mutant: Mutant) -> bool:
@@ -96,11 +105,13 @@ def is_caught(mutant: Mutant) -> bool:
     source = path.read_text()
     assert source.count(mutant.original) == 1, f"{mutant.file} must contain {mutant.original!r} once"
     path.write_text(source.replace(mutant.original, mutant.replacement))
+    select_models(mutant.model_filter)
     build = run_cargo_test("--no-run")
     assert build.returncode == 0, build.stderr
-    has_failed = run_cargo_test(mutant.model_filter).returncode != 0
+    run = run_cargo_test(mutant.model_filter)
+    assert "overflowed its stack" not in run.stdout + run.stderr, "the model would fail without the mutant too"
     path.write_text(source)
-    return has_failed
+    return run.returncode != 0
 
 
 def main() -> int:

@@ -264,7 +264,7 @@ pub fn measure_memory(report: &mut Report) {
         );
     }
     let (start, plans) = (measure_heap(), KeyedLimiter::new(TokenBucket::new(EXHAUSTED_RATE)));
-    let select_plan = |key| TokenBucket::new(Rate::per_hour(2 + key % 3));
+    let select_plan = |key: u64| TokenBucket::new(Rate::per_hour(2 + key % 3));
     assert!(
         (0..1_000_000).all(|key| plans
             .select_key(&key)

@@ -97,7 +97,7 @@ where
     }
 
     /// `read` changes nothing, but `access` may change the key's policy first.
-    #[inline]
+    #[inline(always)]
     fn read_state<T>(
         &self,
         access: Access,

@@ -72,7 +72,7 @@ where
             }
     }
 
-    #[inline]
+    #[inline(always)]
     fn choose_change(&self, state: &KeyState<P>, access: Access, time: ReadTime) -> PolicyChange {
         let plan = if let Access::Adjustment { plan, .. } = access { plan } else { DEFAULT_PLAN };
         let has_read_policy = || {

@@ -47,7 +47,7 @@ pub enum LockMode {
 }
 
 impl LockMode {
-    pub fn lock_mutex<T>(self, mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    pub(crate) fn lock_mutex<T>(self, mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
         match self {
             Self::Wait => Some(lock_mutex(mutex)),
             Self::Bounded => lock_mutex_bounded(mutex),

@@ -104,6 +104,20 @@ fn ring_wraps_under_race() {
 #[test]
 fn allowance_never_outlasts_room() {
     let ring = build_direct(SlidingWindow::new(Rate::per_second(8)));
+    // The cursor has gone round, so that the window fills in the middle of its range.
+    let cases = [
+        (&[Acquire(3), Advance(1_000), Acquire(6), Acquire(1)], 1),
+        (&[Acquire(3), Advance(1_000), Acquire(7), Acquire(1)], 0),
+    ];
+    for (setup, room) in cases {
+        for outcome in collect_racing(ring, setup, &[&[Acquire(1), Acquire(1)], &[Acquire(1)]]) {
+            assert_eq!(
+                outcome[..2].concat().iter().filter(|delay| **delay != REFUSED).count(),
+                room,
+                "{outcome:?}"
+            );
+        }
+    }
     // The last grant of each set-up stores an allowance of one permit, or would if there were room.
     for setup in
         [&[Acquire(6), Acquire(1)][..], &[Acquire(7), Acquire(1)], &[Acquire(1), Acquire(1)]]

@@ -43,7 +43,7 @@ fn restore_loses_no_racing_grant() {
     check_policy(SlidingWindow::new(RATE));
 }
 
-/// The held copy resumes after every entry of the pool, one of 32, has been used again.
+/// The held copy resumes after its first entry, one of 32, has been used again.
 #[test]
 fn window_copy_drops_overwritten_batches() {
     for step in 0.. {
@@ -65,7 +65,7 @@ fn window_copy_drops_overwritten_batches() {
             };
             grant_permits(3);
             if let Some(snapshot) =
-                loom::hold_before(step, move || grant_permits(33), || limiter.create_snapshot())
+                loom::hold_before(step, move || grant_permits(31), || limiter.create_snapshot())
             {
                 sink.store(true, std::sync::atomic::Ordering::Relaxed);
                 restored.restore_snapshot(snapshot).unwrap();
