@@ -77,7 +77,7 @@ MUTANTS = [
     Mutant("a settlement on a copy that overwrites a racing grant", "keyed::inline_settlement", "keyed/lookup.rs",
            "observed.swap_state(word).map(|()| result)", "Ok((table.slots.get_word(index).restore_state(word), result).1)"),
     Mutant("a hazard that is not checked against the cell again", "keyed::growth", "keyed/memory.rs",
-           "Some(value) if value.addr().get() as u64 == address =>", "Some(value) =>"),
+           "match NonNull::new(cell.load(Acquire)) {", "match NonNull::new(address as *mut T) {"),
     Mutant("a table that is freed under a reader's hazard", "keyed::growth", "keyed/memory.rs",
            "replaced.retain(is_in_use);", "replaced.clear();"),
     Mutant("a table pointer that is published relaxed", "keyed::growth", "keyed/memory.rs",

@@ -7,7 +7,7 @@ use super::plans::{Plan, UNLISTED_PLAN, tag_state_id};
 use crate::algorithm::{Debt, Origin};
 use crate::policy::Policy;
 use crate::store::{LockMode, MAX_MEMBERS, Member, ReadTime, Store};
-use crate::sync::AtomicU64;
+use crate::sync::{AtomicU64, UnorderedU64};
 
 /// What a key without a slot starts from.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -45,6 +45,9 @@ pub struct KeyEntry<P: Policy> {
     pub store: Store<P>,
     /// Written under the shard's lock.
     plan: AtomicU64,
+    /// The permits and the repayment time of the key's debt under its earlier plans. A smaller plan
+    /// forgets some of that, and the key has not recovered until it is repaid. Also written under the lock.
+    earlier_debt: [UnorderedU64; 2],
     /// What the budget counts for this entry, and the migrations that it reflects.
     pub counted_bytes: AtomicU64,
     counted_migrations: AtomicU64,
@@ -63,6 +66,7 @@ impl<P: Policy> KeyEntry<P> {
         Self {
             store: Store::new(members, tag_state_id(state_id, plan), sequence),
             plan: AtomicU64::new(plan.into()),
+            earlier_debt: Default::default(),
             counted_bytes: AtomicU64::new(0),
             counted_migrations: AtomicU64::new(0),
         }
@@ -89,9 +93,36 @@ impl<P: Policy> KeyEntry<P> {
             .expect("an entry is only evicted under its shard's lock");
     }
 
+    pub fn get_earlier_debt(&self) -> Debt {
+        let [permits, repaid_at] = self.earlier_debt.each_ref().map(|value| value.load(Relaxed));
+        Debt { permits, repaid_at }
+    }
+
+    pub fn raise_earlier_debt(&self, debt: Debt, now: u64) {
+        let Debt { permits, repaid_at } = self.get_earlier_debt().merge_with(debt, now);
+        self.earlier_debt
+            .iter()
+            .zip([permits, repaid_at])
+            .for_each(|(cell, value)| cell.store(value, Relaxed));
+    }
+
+    /// Whether no member has been in use since `time`, whatever the pause.
+    pub fn is_unused(&self, time: u64, now: u64) -> bool {
+        let is_unused = |member: &dyn Member| {
+            member.get_status(&|| now).is_ok_and(|status| status.reset_at <= time)
+        };
+        self.get_earlier_debt().repaid_at <= time && self.store.iter_members().all(is_unused)
+    }
+
     /// A hint that `export_word` would succeed, for an entry whose policy is inline.
     pub fn fits_in_word(&self, now: u64) -> bool {
-        self.store.get_first_member().get_usage().1.max(self.store.get_pause_end()) <= now
+        self.store
+            .get_first_member()
+            .get_usage()
+            .1
+            .max(self.store.get_pause_end())
+            .max(self.get_earlier_debt().repaid_at)
+            <= now
     }
 
     /// As [`Member::export_word`].
@@ -143,7 +174,7 @@ impl<P: Policy> KeyEntry<P> {
     pub fn get_debts(&self, now: u64) -> Debts {
         let mut debts = Debts { paused_until: self.store.get_pause_end(), ..Debts::default() };
         for (debt, member) in debts.members.iter_mut().zip(self.store.iter_members()) {
-            *debt = member.get_debt(now);
+            *debt = member.get_debt(now).merge_with(self.get_earlier_debt(), now);
         }
         debts
     }
@@ -158,7 +189,9 @@ impl<P: Policy> KeyEntry<P> {
     ) -> Option<Debts> {
         let (mut debts, members) = (Debts::default(), self.store.iter_members());
         let evict = |(debt, member): (&mut Debt, &dyn Member)| {
-            member.evict_state(now, lock_mode).map(|last| *debt = last)
+            member
+                .evict_state(now, lock_mode)
+                .map(|last| *debt = last.merge_with(self.get_earlier_debt(), now))
         };
         let evicted_count = debts.members.iter_mut().zip(members).map_while(evict).count();
         // A pause takes the first member's lock, so none follows.

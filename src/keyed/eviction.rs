@@ -160,7 +160,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
 
     /// Removes a key whose state has been retired.
     #[inline]
-    fn unlink_slot(&mut self, table: &ShardTable<K, P>, index: usize) {
+    pub fn unlink_slot(&mut self, table: &ShardTable<K, P>, index: usize) {
         self.record_removal(table.get_plan(index), table.get_entry(index).map(|entry| &**entry));
         table.slots.open_writer().remove_key(index);
         self.key_count -= 1;
@@ -188,12 +188,9 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
     ) -> bool {
         let is_evicted = state.get_plan() != PINNED_PLAN
             && state.has_recovered(time, now)
-            && match state {
-                KeyState::Inline(mut key) => key.observed.retire_if_unchanged().is_ok(),
-                KeyState::Entry(entry) => entry
-                    .evict_members(now, lock_mode, |debts| debts.get_repayment_time() <= time)
-                    .is_some(),
-            };
+            && state
+                .evict_state(now, lock_mode, |debts| debts.get_repayment_time() <= time)
+                .is_some();
         if is_evicted {
             self.evicted_until = self.evicted_until.max(time);
             self.unlink_slot(table, index);

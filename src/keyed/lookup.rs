@@ -40,7 +40,7 @@ pub enum Access {
 enum PolicyChange {
     None,
     Convert,
-    /// It has recovered, and starts again as an unknown key.
+    /// It is unused, and starts again as an unknown key. Only its pause stays.
     Restart,
 }
 
@@ -86,7 +86,11 @@ where
         if state.has_recovered(now, now) {
             PolicyChange::Restart
         } else if self.policy.is_some() || matches!(access, Access::Request { .. }) {
-            PolicyChange::Convert
+            if matches!(state, KeyState::Entry(entry) if entry.is_unused(now, now)) {
+                PolicyChange::Restart
+            } else {
+                PolicyChange::Convert
+            }
         } else {
             PolicyChange::None
         }
@@ -153,15 +157,26 @@ where
         time: ReadTime,
         operation: impl Operation<P, T>,
     ) -> T {
+        let mut paused_until = 0;
         while let Some((table, index)) = shard.find_slot(self.hash, self.key) {
             let state = table
                 .get_state(&self.limiter.table.plans, index, table.slots.get_word(index))
                 .expect(LOCKED);
             let (change, now) = (self.choose_change(&state, access, time), time());
             let result = match (change, access) {
-                (PolicyChange::Restart, Access::Read) => break,
+                (PolicyChange::Restart, Access::Read) => {
+                    paused_until = state.get_debts(now).paused_until;
+                    break;
+                }
                 (PolicyChange::Restart, _) => {
-                    shard.evict_if_recovered(&table, index, state, [now, now], LockMode::Wait);
+                    // If the key is charged meanwhile, it stays, and is converted.
+                    let is_unused = |debts: &Debts| {
+                        Debts { paused_until: 0, ..*debts }.get_repayment_time() <= now
+                    };
+                    if let Some(debts) = state.evict_state(now, LockMode::Wait, is_unused) {
+                        shard.unlink_slot(&table, index);
+                        paused_until = debts.paused_until;
+                    }
                     continue;
                 }
                 (PolicyChange::Convert, Access::Read) => {
@@ -178,7 +193,7 @@ where
             shard.recount_slot(&table, index, now);
             return result.expect(LOCKED);
         }
-        self.run_on_new_key(&mut shard, access, time(), operation)
+        self.run_on_new_key(&mut shard, access, [time(), paused_until], operation)
     }
 
     /// Runs an operation that needs an entry on a copy of a key's word. If a word cannot hold the
@@ -244,12 +259,12 @@ where
         })
     }
 
-    /// The key is inserted if `operation` changes it.
+    /// The key is inserted if `operation` changes it, or it has a pause of its own.
     fn run_on_new_key<T>(
         &self,
         shard: &mut ShardGuard<'_, K, P, S>,
         access: Access,
-        now: u64,
+        [now, paused_until]: [u64; 2],
         operation: impl Operation<P, T>,
     ) -> T {
         let (key, default) = ((self.hash, self.key), Arc::clone(&shard.default));
@@ -262,6 +277,7 @@ where
         let policy = supplied.unwrap_or(&default.policy);
         let plan = shard.select_plan(supplied.filter(|_| access != Access::Read));
         let mut debts = shard.get_initial_debts(self.key, now);
+        debts.paused_until = debts.paused_until.max(paused_until);
         if let Access::Request { permits } = access
             && debts.get_repayment_time() > now
             && !KeyEntry::new(policy, plan, now, debts.to_origins(), 1, 0)
@@ -298,7 +314,9 @@ where
         let (initial_debts, result) =
             (entry.get_debts(now), operation(KeyState::Entry(&entry), Some(now)).expect(LOCKED));
         if access != Access::Read
-            && (entry.get_plan() == PINNED_PLAN || entry.get_debts(now) != initial_debts)
+            && (paused_until > now
+                || entry.get_plan() == PINNED_PLAN
+                || entry.get_debts(now) != initial_debts)
         {
             shard.insert_key(self.hash, self.key.to_owned(), NewState::Boxed(Arc::new(entry)), now);
         }

@@ -21,7 +21,8 @@ use crate::sync::{
 /// A reader publishes the pointer in a hazard slot, then checks that it is still current. A writer
 /// replaces the pointer, then reads every hazard slot with a read-modify-write. On one slot, either
 /// the reader's write comes first and the writer sees it, or it comes second and the reader sees
-/// the replacement.
+/// the replacement. For that, every write to a slot is a read-modify-write: a store would end the
+/// writer's release sequence.
 ///
 /// On 10,000 integer keys and one thread, a decision took 1.1 times as long with arc-swap,
 /// and 1.15 times with seize.
@@ -73,7 +74,7 @@ impl<T> ArcCells<T> {
                 Some(value) if value.addr().get() as u64 == address => {
                     return Some(CellGuard { value, hazard, is_overflow: false });
                 }
-                _ => hazard.store(0, Release),
+                _ => _ = hazard.swap(0, Release),
             }
         }
         self.load_contended(cell)
@@ -151,7 +152,7 @@ impl<T> Drop for CellGuard<'_, T> {
         if self.is_overflow {
             self.hazard.fetch_sub(1, Release);
         } else {
-            self.hazard.store(0, Release);
+            self.hazard.swap(0, Release);
         }
     }
 }

@@ -10,20 +10,19 @@ use serde::{Deserialize, Serialize};
 
 use self::overflow::SavedOverflow;
 use super::KeyedLimiter;
-use super::entry::Debts;
+use super::entry::{Debts, KeyEntry};
 use super::overflow::Overflow;
 use super::plans::{DEFAULT_PLAN, PINNED_PLAN};
 use super::state::KeyState;
 use super::table::{NewState, ShardGuard};
-use crate::algorithm::saved::{RestoreTime, SavedMember};
-use crate::algorithm::{Algorithm, Origin};
+use crate::algorithm::saved::{MAX_VALUE, RestoreTime, SavedMember, get_time_left};
+use crate::algorithm::{Algorithm, Debt, Origin};
 use crate::clock::Clock;
 use crate::error::ConfigError;
-use crate::limiter::limit::pause_grants;
 use crate::policy::{AnyPolicy, Policy, list_members};
 use crate::snapshot::format::{Envelope, Limits};
 use crate::snapshot::{SavedLimit, SnapshotOrigin, check_member_count};
-use crate::store::LockMode;
+use crate::store::{Adjustment, LockMode};
 
 /// A [`KeyedLimiter`]'s keys with their states. [`Snapshot`](crate::Snapshot) describes its use.
 #[derive(Clone, Serialize, Deserialize)]
@@ -52,6 +51,8 @@ pub struct SavedTable<K> {
 struct SavedKey<K> {
     key: K,
     own_policy: Option<Box<OwnPolicy>>,
+    /// The permits that it owed under earlier plans, and the time until they are repaid.
+    earlier_debt: Option<(u64, u64)>,
     limit: SavedLimit,
 }
 
@@ -64,6 +65,29 @@ struct OwnPolicy {
 impl<K> SavedKey<K> {
     fn get_policies<'a>(&'a self, default: &'a [AnyPolicy]) -> &'a [AnyPolicy] {
         self.own_policy.as_ref().map_or(default, |own| &own.policies)
+    }
+
+    /// Whether, after `time`, it has more than the states of its members.
+    fn needs_entry(&self, time: RestoreTime) -> bool {
+        self.is_pinned()
+            || self.limit.paused_for.max(self.earlier_debt.map_or(0, |(_, repaid_in)| repaid_in))
+                > time.age
+    }
+
+    /// Gives `entry` the pause and the earlier debt.
+    fn restore_entry<P: Policy>(&self, entry: &KeyEntry<P>, time: RestoreTime) {
+        if let Some((permits, repaid_in)) =
+            self.earlier_debt.filter(|(_, repaid_in)| *repaid_in > time.age)
+        {
+            entry.raise_earlier_debt(
+                Debt { permits, repaid_at: time.now.saturating_add(repaid_in - time.age) },
+                time.now,
+            );
+        }
+        if let Some(duration) = self.limit.get_remaining_pause(time) {
+            let _never_evicted =
+                entry.store.apply_adjustment(Adjustment::Pause { duration }, &|| time.now);
+        }
     }
 
     fn is_pinned(&self) -> bool {
@@ -80,7 +104,15 @@ impl<K> Limits for SavedTable<K> {
             .as_ref()
             .map_or(0, SavedOverflow::sum_values)
             .wrapping_add(self.origin.sum_values());
-        self.keys.iter().map(|key| key.limit.sum_values()).fold(own_values, u64::wrapping_add)
+        self.keys
+            .iter()
+            .flat_map(|key| {
+                [
+                    key.limit.sum_values(),
+                    key.earlier_debt.map_or(0, |(permits, time)| permits.wrapping_add(time)),
+                ]
+            })
+            .fold(own_values, u64::wrapping_add)
     }
 
     fn is_valid(&self) -> bool {
@@ -171,6 +203,17 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
                 if !is_pinned && state.has_recovered(now, now) {
                     continue;
                 }
+                let earlier_debt = if let KeyState::Entry(entry) = state {
+                    entry.get_earlier_debt()
+                } else {
+                    Debt::default()
+                };
+                let earlier_debt = (earlier_debt.repaid_at > now).then(|| {
+                    (
+                        earlier_debt.permits.min(MAX_VALUE),
+                        get_time_left(earlier_debt.repaid_at, now),
+                    )
+                });
                 // Even the default differs while `set_policy` is under way.
                 let (own, limit) = match state {
                     KeyState::Inline(key) => {
@@ -191,6 +234,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
                 keys.push(SavedKey {
                     key: convert_key(key),
                     own_policy: own_policy.map(Box::new),
+                    earlier_debt,
                     limit,
                 });
             }
@@ -215,9 +259,10 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
                 .has_debts(now)
                 .then(|| self.table.overflow.copy_cells()),
         };
-        let convert = |SavedKey { key, own_policy, limit }| SavedKey {
+        let convert = |SavedKey { key, own_policy, earlier_debt, limit }| SavedKey {
             key: convert_key(key),
             own_policy,
+            earlier_debt,
             limit,
         };
         let is_known = |saved: &SavedKey<K>| {
@@ -264,8 +309,6 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
         let hash = self.table.compute_hash(&saved.key);
         let mut shard = self.table.lock_shard(self.table.get_shard_index(hash));
         let time = restore.origin.read_restore_time(&self.timeline);
-        let pause =
-            saved.limit.get_remaining_pause(time).map(|duration| (saved.key.clone(), duration));
         let own_policy = saved
             .own_policy
             .as_deref()
@@ -276,10 +319,6 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
             key_restore.add_to_known_key(&mut shard, &saved, &|| self.timeline.read_time())
         {
             key_restore.insert_key(&mut shard, saved, &debts);
-        }
-        drop(shard);
-        if let Some((key, duration)) = pause {
-            pause_grants(&self.select_key::<K>(&key), duration);
         }
     }
 }
@@ -319,7 +358,7 @@ impl<P: Policy> KeyRestore<'_, P> {
             state.has_policy(&self.own_policy.unwrap_or(shard.default.policy), read_time),
         );
         match state {
-            KeyState::Inline(key) if has_saved_policy && !saved.is_pinned() => {
+            KeyState::Inline(key) if has_saved_policy && !saved.needs_entry(self.time) => {
                 let member = &convert_limit(&saved.limit, policies, key.policy, self.time)[0];
                 let _never_retired = key.word.update_state(|observed| match observed.get_value() {
                     word if is_repeated && word > key.algorithm.get_position(now) => Ok(()),
@@ -343,6 +382,7 @@ impl<P: Policy> KeyRestore<'_, P> {
             entry.set_plan(PINNED_PLAN, shard.owner.get_state_id(self.hash));
         }
         saved.limit.restore_store(policies, &entry.store, self.time, is_repeated, read_time);
+        saved.restore_entry(&entry, self.time);
         shard.recount_slot(&table, index, now);
         None
     }
@@ -364,22 +404,24 @@ impl<P: Policy> KeyRestore<'_, P> {
             for (member, state) in members.iter_mut().zip(save_debts(&policy, debts, now).states) {
                 member.state = state.merge_with(&member.state);
             }
-        } else if members.iter().all(|member| member.has_recovered)
-            && !saved.is_pinned()
-            && saved.limit.get_remaining_pause(self.time).is_none()
+        } else if members.iter().all(|member| member.has_recovered) && !saved.needs_entry(self.time)
         {
             return;
         }
         let get_origin =
             |index: usize| Origin::Saved { state: &members[index].state, is_key: true };
-        let state = match saved.is_pinned() {
-            true => NewState::Boxed(Arc::new(shard.create_entry(
-                (self.hash, &saved.key),
-                &policy,
-                PINNED_PLAN,
-                now,
-                get_origin,
-            ))),
+        let state = match saved.needs_entry(self.time) {
+            true => {
+                let plan = if saved.is_pinned() {
+                    PINNED_PLAN
+                } else {
+                    shard.select_plan(self.own_policy.as_ref())
+                };
+                let entry =
+                    shard.create_entry((self.hash, &saved.key), &policy, plan, now, get_origin);
+                saved.restore_entry(&entry, self.time);
+                NewState::Boxed(Arc::new(entry))
+            }
             false => shard.create_state(
                 (self.hash, &saved.key),
                 self.own_policy.as_ref(),

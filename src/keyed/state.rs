@@ -8,7 +8,7 @@ use super::shard::ShardTable;
 use crate::algorithm::InlineAlgorithm;
 use crate::policy::Policy;
 use crate::state::{AtomicState, ObservedState};
-use crate::store::{ReadTime, Store};
+use crate::store::{LockMode, ReadTime, Store};
 
 pub enum KeyState<'a, P: Policy> {
     Inline(InlineKey<'a, P>),
@@ -100,9 +100,7 @@ impl<P: Policy> KeyState<'_, P> {
     pub fn has_recovered(&self, time: u64, now: u64) -> bool {
         match self {
             Self::Inline(key) => key.observed.get_value() <= key.algorithm.get_position(time),
-            Self::Entry(entry) => {
-                entry.store.get_status(&|| now).is_ok_and(|status| status.reset_at <= time)
-            }
+            Self::Entry(entry) => entry.store.get_pause_end() <= time && entry.is_unused(time, now),
         }
     }
 
@@ -112,6 +110,25 @@ impl<P: Policy> KeyState<'_, P> {
                 Debts::from_first(key.algorithm.get_debt(key.observed.get_value(), now))
             }
             Self::Entry(entry) => entry.get_debts(now),
+        }
+    }
+
+    /// Retires the state and returns its last debts, unless `is_evictable` rejects those or it changes meanwhile.
+    #[inline]
+    pub fn evict_state(
+        self,
+        now: u64,
+        lock_mode: LockMode,
+        is_evictable: impl Fn(&Debts) -> bool,
+    ) -> Option<Debts> {
+        match self {
+            Self::Inline(mut key) => {
+                let debts =
+                    Debts::from_first(key.algorithm.get_debt(key.observed.get_value(), now));
+                (is_evictable(&debts) && key.observed.retire_if_unchanged().is_ok())
+                    .then_some(debts)
+            }
+            Self::Entry(entry) => entry.evict_members(now, lock_mode, is_evictable),
         }
     }
 

@@ -375,6 +375,14 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         time: ReadTime<'_>,
     ) {
         let policy = supplied.unwrap_or(&self.default.policy);
+        if !policy.is_policy_of(&entry.store.members, time) {
+            let now = time();
+            entry
+                .get_debts(now)
+                .members
+                .into_iter()
+                .for_each(|debt| entry.raise_earlier_debt(debt, now));
+        }
         entry.change_policy(policy, self.sequence, time);
         entry.set_plan(self.select_plan(supplied), self.owner.get_state_id(hash));
     }

@@ -76,6 +76,45 @@ fn recovered_key_is_unknown_key() {
 }
 
 #[test]
+fn smaller_plan_does_not_refill_key() {
+    let [free, pro] = [10, 1_000].map(|count| TokenBucket::new(Rate::per_hour(count)));
+    for max_keys in [100, 1] {
+        let (table, clock) = create_table(free);
+        let table = table.with_max_keys(max_keys);
+        table.select_key(&0).with_policy(pro).try_acquire_n(990).unwrap();
+        assert!(table.try_acquire_n(&0, 11).is_err());
+        table.select_key(&1).set_policy(pro);
+        sweep_table(&table, &clock);
+        // Ten minutes have earned 166.
+        assert!(table.select_key(&0).with_policy(pro).available() <= 176);
+        #[cfg(feature = "serde")]
+        {
+            let restored = KeyedLimiter::with_clock(free, clock.clone());
+            restored.restore_snapshot(table.create_snapshot()).unwrap();
+            assert!(restored.select_key(&0).with_policy(pro).available() <= 176);
+        }
+        clock.advance(HOUR);
+        assert_eq!(table.select_key(&0).with_policy(pro).available(), 1_000);
+    }
+}
+
+#[test]
+fn paused_key_that_is_unused_starts_unused_under_its_plan() {
+    let (table, clock) = create_table(create_bucket(10));
+    let on_plan = table.select_key(&0).with_policy(create_bucket(1_000));
+    table.select_key(&0).pause_grants(millis(50));
+    assert_eq!(on_plan.try_acquire().unwrap_err().retry_after(), Some(millis(50)));
+    #[cfg(feature = "serde")]
+    {
+        let restored = KeyedLimiter::with_clock(create_bucket(10), clock.clone());
+        restored.restore_snapshot(table.create_snapshot()).unwrap();
+        assert_eq!(restored.select_key(&0).get_status(), on_plan.get_status());
+    }
+    clock.advance(millis(50));
+    assert_eq!(on_plan.available(), 1_000);
+}
+
+#[test]
 fn overrun_on_evicted_key_is_charged_under_policy_of_grant() {
     for is_swept in [false, true] {
         let (table, clock) = create_table(create_bucket(60));
@@ -215,7 +254,10 @@ fn budget_holds_under_every_operation() {
 #[derive(PartialEq, Eq)]
 struct HookKey(u64);
 
-thread_local!(static HOOK: std::cell::Cell<Option<(u32, Box<dyn FnOnce()>)>> = const { std::cell::Cell::new(None) });
+/// How many calls to skip first, and what to run.
+type Hook = (u32, Box<dyn FnOnce()>);
+
+thread_local!(static HOOK: std::cell::Cell<Option<Hook>> = const { std::cell::Cell::new(None) });
 
 fn run_hook() {
     match HOOK.take() {

@@ -112,6 +112,7 @@ pub mod sync {
                 store(value: u64, order: Ordering) -> ();
                 fetch_add(value: u64, order: Ordering) -> u64;
                 fetch_sub(value: u64, order: Ordering) -> u64;
+                swap(value: u64, order: Ordering) -> u64;
                 fetch_update(success: Ordering, failure: Ordering, change: impl FnMut(u64) -> Option<u64>) -> Result<u64, u64>;
                 fetch_or(value: u64, order: Ordering) -> u64;
                 fetch_max(value: u64, order: Ordering) -> u64;

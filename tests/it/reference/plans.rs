@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use atomic_limiter::{
-    AnyPolicy, FixedWindow, Grant, KeyedLimiter, Limiter, ManualClock, Rate, SlidingWindow,
+    AnyPolicy, Clock, FixedWindow, Grant, KeyedLimiter, Limiter, ManualClock, Rate, SlidingWindow,
     TokenBucket, try_acquire_all,
 };
 
@@ -24,11 +24,16 @@ struct ReferenceKey {
     source: Source,
     /// Grants of an earlier generation were made by a limiter that has been replaced.
     generation: u64,
+    /// When the key would have recovered under its earlier policies.
+    held_until: u64,
+    paused_until: u64,
 }
 
 impl ReferenceKey {
     fn is_unknown(&self) -> bool {
-        self.source != Source::Pinned && self.limiter.get_status().reset_after.is_zero()
+        self.source != Source::Pinned
+            && self.held_until <= self.clock.now_nanos()
+            && self.limiter.get_status().reset_after.is_zero()
     }
 
     fn change_policy(&mut self, policy: AnyPolicy, source: Source) {
@@ -43,6 +48,12 @@ impl ReferenceKey {
     /// Gives the key the policy that a request gets.
     fn select_policy(&mut self, supplied: Option<AnyPolicy>, default: AnyPolicy) {
         if self.source != Source::Pinned {
+            if supplied.unwrap_or(default) != self.limiter.get_policy() {
+                self.held_until = self.held_until.max(
+                    self.clock.now_nanos()
+                        + self.limiter.get_status().reset_after.as_nanos() as u64,
+                );
+            }
             self.change_policy(
                 supplied.unwrap_or(default),
                 if supplied.is_some() { Source::Supplied } else { Source::Default },
@@ -73,6 +84,8 @@ pub fn check_plans(choices: &mut Choices<'_>) {
         clock: clock.clone(),
         source: Source::Default,
         generation: 0,
+        held_until: 0,
+        paused_until: 0,
     };
     let mut references = [default; KEY_COUNT].map(create_key);
     let mut open = Vec::<(usize, u64, Grant, Grant)>::new();
@@ -82,10 +95,11 @@ pub fn check_plans(choices: &mut Choices<'_>) {
         clock.advance(Duration::from_millis(elapsed));
         let (key, operation) =
             (choices.choose_below(KEY_COUNT as u64) as usize, choices.choose_below(32));
-        // Most calls keep the key's policy.
+        // Most calls keep the key's policy. A limiter's status does not show its use during a pause.
+        let is_paused = references[key].paused_until > clock.now_nanos();
         let supplied = match choices.choose_below(8) {
-            0 => None,
-            1 => Some(choose_policy(choices)),
+            0 if !is_paused => None,
+            1 if !is_paused => Some(choose_policy(choices)),
             _ => Some(references[key].limiter.get_policy())
                 .filter(|_| references[key].source == Source::Supplied),
         };
@@ -103,6 +117,7 @@ pub fn check_plans(choices: &mut Choices<'_>) {
                 let defaults = references.iter_mut().filter(|key| key.source == Source::Default);
                 defaults.for_each(|key| key.change_policy(default, Source::Default));
             }
+            1 if is_paused => {}
             1 => {
                 let policy = choose_policy(choices);
                 handle.set_policy(policy);
@@ -118,6 +133,7 @@ pub fn check_plans(choices: &mut Choices<'_>) {
                 if supplied.is_some() || reference.is_unknown() {
                     reference.select_policy(supplied, default);
                 }
+                reference.paused_until = clock.now_nanos() + 2_000_000_000;
                 handle.pause_grants(Duration::from_millis(2_000));
                 reference.limiter.pause_grants(Duration::from_millis(2_000));
                 assert_eq!(
