@@ -74,6 +74,7 @@ impl AtomicState {
 
     /// Freezes the word, unless it is frozen already, and returns its last value.
     #[cfg(feature = "std")]
+    #[inline]
     pub fn retire_state(&self) -> u64 {
         // Acquires the last `swap_state`, and releases the migration plan to `load_state`.
         self.0.fetch_or(RETIRED, AcqRel) & !RETIRED
@@ -82,6 +83,7 @@ impl AtomicState {
     /// Sets a word that no other thread can change: one that is unpublished, or that the caller
     /// has retired for an eviction that it now cancels.
     #[cfg(feature = "keyed")]
+    #[inline]
     pub fn restore_state(&self, value: u64) {
         debug_assert!(value < RETIRED);
         // Pairs with `load_state`, as `swap_state` does.

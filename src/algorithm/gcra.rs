@@ -250,6 +250,7 @@ impl Gcra {
     }
 
     /// The TAT of a key with this debt.
+    #[inline]
     pub fn get_initial_arrival_time(&self, now: u64, debt: Debt) -> u64 {
         let repaid = if debt.repaid_at > self.scale.end {
             LAST_POSITION

@@ -72,6 +72,7 @@ impl InlineAlgorithm<'_> {
     }
 
     /// The highest word that has recovered by `time`.
+    #[inline]
     pub fn get_position(self, time: u64) -> u64 {
         dispatch!(self, |algorithm| algorithm.get_position(time))
     }

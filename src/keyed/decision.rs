@@ -35,7 +35,8 @@ where
     ) -> Grant {
         let stamp = tag_state_id(self.limiter.table.get_state_id(self.hash), key.plan)
             .wrapping_add(key.sequence);
-        Grant::new(stamp, reservation.due, reservation.delay, permits, reservation.receipt)
+        let is_ordered = key.shard_sequence.load(Relaxed) == key.sequence;
+        reservation.into_grant(stamp, permits, is_ordered)
     }
 
     /// One attempt on a known key, then the rest out of line. After a grant from an inline word,
@@ -50,7 +51,7 @@ where
         let keys = &self.limiter.table;
         let (mut had_conflict, mut has_slot) = (false, true);
         if permits > 0
-            && let Some(table) = keys.tables.load_cell(keys.get_shard_index(self.hash))
+            && let Some(table) = keys.tables.try_load_cell(keys.get_shard_index(self.hash))
         {
             if self.expects_entry(&table) {
                 table.prefetch_entries(self.hash);

@@ -27,6 +27,7 @@ impl Debts {
         move |index| Origin::Key(self.members[index])
     }
 
+    #[inline]
     pub fn get_repayment_time(&self) -> u64 {
         self.members.iter().map(|debt| debt.repaid_at).fold(self.paused_until, u64::max)
     }
@@ -63,8 +64,19 @@ impl<P: Policy> KeyEntry<P> {
         sequence: u64,
     ) -> Self {
         let members = policy.create_members(now, get_origin);
+        Self::from_store(Store::new(members, tag_state_id(state_id, plan), sequence), plan)
+    }
+
+    /// As [`Store::take_grown_store`]. The caller holds the shard's lock.
+    pub fn take_grown_entry(&self, now: u64) -> Option<Self> {
+        let entry = Self::from_store(self.store.take_grown_store(now)?, self.get_plan());
+        entry.raise_earlier_debt(self.get_earlier_debt(), now);
+        Some(entry)
+    }
+
+    fn from_store(store: Store<P>, plan: Plan) -> Self {
         Self {
-            store: Store::new(members, tag_state_id(state_id, plan), sequence),
+            store,
             plan: AtomicU64::new(plan.into()),
             earlier_debt: Default::default(),
             counted_bytes: AtomicU64::new(0),

@@ -77,13 +77,14 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> KeyTable<K, P, S> {
             let mut shard = ShardGuard { owner: self, index, cell };
             slot_count += shard.table.as_ref().map_or(1, |table| table.slots.len());
             shard.evict_recovered(now.saturating_sub(idle_time), now, LockMode::Bounded);
+            shard.change_records(|shard| shard.key_ledgers.drop_expired(now));
             let states = shard
                 .table
                 .iter()
                 .filter(|table| table.has_entries())
                 .flat_map(|table| table.iter_states(&self.plans));
             let demotable_count = states.filter(|(.., state)| shard.can_demote(state, now)).count();
-            if 4 * (shard.used_slot_count - shard.key_count) > shard.key_count
+            if shard.has_many_removed_keys()
                 || demotable_count > shard.key_count / DEMOTED_SHARE_DIVISOR
             {
                 shard.compact_table(now);
@@ -162,6 +163,10 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
     #[inline]
     pub fn unlink_slot(&mut self, table: &ShardTable<K, P>, index: usize) {
         self.record_removal(table.get_plan(index), table.get_entry(index).map(|entry| &**entry));
+        if self.key_ledgers.get_ledger(index).is_some() {
+            self.change_records(|shard| shard.key_ledgers.take_ledger(index));
+            self.has_foreign_grants = true;
+        }
         table.slots.open_writer().remove_key(index);
         self.key_count -= 1;
         self.owner.usage.key_count.fetch_sub(1, Relaxed);
@@ -188,9 +193,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
     ) -> bool {
         let is_evicted = state.get_plan() != PINNED_PLAN
             && state.has_recovered(time, now)
-            && state
-                .evict_state(now, lock_mode, |debts| debts.get_repayment_time() <= time)
-                .is_some();
+            && state.evict_unused([time, now], time, lock_mode).is_some();
         if is_evicted {
             self.evicted_until = self.evicted_until.max(time);
             self.unlink_slot(table, index);
@@ -311,9 +314,10 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         }
     }
 
-    /// Counts the present memory of the slot's entry, and evicts keys if that exceeds the budget.
+    /// Counts the present memory of the slot's entry, and evicts keys if that or its ledger exceeds the budget.
     pub fn recount_slot(&mut self, table: &ShardTable<K, P>, index: usize, now: u64) {
-        if table.get_entry(index).is_some_and(|entry| self.count_entry_bytes(entry)) {
+        let has_ledger = self.key_ledgers.get_ledger(index).is_some();
+        if has_ledger || table.get_entry(index).is_some_and(|entry| self.count_entry_bytes(entry)) {
             self.evict_excess(now);
         }
     }

@@ -13,16 +13,15 @@ use super::KeyHandle;
 use super::entry::{Debts, KeyEntry};
 use super::plans::{DEFAULT_PLAN, PINNED_PLAN, Plan};
 use super::shard::ShardTable;
-use super::state::{InlineKey, KeyState};
-use super::table::{NewState, ShardGuard};
+use super::state::{InlineKey, KeyState, LOCKED};
+use super::table::{NewState, NewWord, ShardGuard};
 use crate::algorithm::saved::RestoreTime;
 use crate::algorithm::{Debt, Origin};
 use crate::clock::Clock;
 use crate::policy::Policy;
 use crate::state::{AtomicState, UpdateError};
 use crate::store::{LockMode, ReadTime};
-
-const LOCKED: &str = "a key is only moved or evicted under its shard's lock";
+use crate::sync::AtomicU64;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
@@ -135,6 +134,9 @@ where
         if result.is_some() && !has_grown.get() {
             return result;
         }
+        // A request that has been decided leaves the count to the key's next call, rather than wait.
+        let is_decided = result.is_some() && matches!(access, Access::Request { .. });
+        let lock_mode = if is_decided { LockMode::Bounded } else { lock_mode };
         let Some(mut shard) = keys.try_lock_shard(keys.get_shard_index(self.hash), lock_mode)
         else {
             return result;
@@ -143,7 +145,12 @@ where
             return Some(self.run_locked(shard, access, time, operation));
         }
         if let Some((table, index)) = shard.find_slot(self.hash, self.key) {
-            shard.recount_slot(&table, index, time());
+            let now = time();
+            if !(is_decided
+                && shard.replace_grown_entry(&table, index, (self.hash, self.key.to_owned()), now))
+            {
+                shard.recount_slot(&table, index, now);
+            }
         }
         result
     }
@@ -170,12 +177,11 @@ where
                 }
                 (PolicyChange::Restart, _) => {
                     // If the key is charged meanwhile, it stays, and is converted.
-                    let is_unused = |debts: &Debts| {
-                        Debts { paused_until: 0, ..*debts }.get_repayment_time() <= now
-                    };
-                    if let Some(debts) = state.evict_state(now, LockMode::Wait, is_unused) {
+                    if let Some(pause_end) =
+                        state.evict_unused([now, now], u64::MAX, LockMode::Wait)
+                    {
                         shard.unlink_slot(&table, index);
-                        paused_until = debts.paused_until;
+                        paused_until = pause_end;
                     }
                     continue;
                 }
@@ -193,11 +199,16 @@ where
             shard.recount_slot(&table, index, now);
             return result.expect(LOCKED);
         }
-        self.run_on_new_key(&mut shard, access, [time(), paused_until], operation)
+        let now = time();
+        let (result, state) = self.run_on_new_key(&shard, access, [now, paused_until], operation);
+        if let Some(state) = state {
+            shard.insert_key(self.hash, self.key.to_owned(), state, now);
+        }
+        result
     }
 
-    /// Runs an operation that needs an entry on a copy of a key's word. If a word cannot hold the
-    /// result, it promotes the key and runs it there.
+    /// Runs an operation that needs an entry on a copy of a key's word. If a word and a short ledger
+    /// cannot hold the result, it promotes the key and runs it there.
     fn run_on_word<T>(
         &self,
         shard: &mut ShardGuard<'_, K, P, S>,
@@ -210,8 +221,16 @@ where
             let copy = shard.create_slot_entry(table, index, (self.hash, self.key));
             copy.store.get_first_member().restore_word(Some(observed.get_value()));
             let result = operation(KeyState::Entry(&copy), None)?;
-            let word = copy.take_word(time()).ok_or(UpdateError::NeedsLedger)?;
-            observed.swap_state(word).map(|()| result)
+            let now = time();
+            let ledger = copy.store.get_first_member().export_ledger(now);
+            observed.swap_state(copy.take_word(now).ok_or(UpdateError::NeedsLedger)?)?;
+            shard.raise_sequence(copy.store.get_sequence());
+            if let Some(ledger) = ledger {
+                shard.change_records(|shard| {
+                    shard.key_ledgers.insert_ledger(index, Box::new(ledger))
+                });
+            }
+            Ok(result)
         });
         result.or_else(|_| {
             operation(
@@ -259,22 +278,22 @@ where
         })
     }
 
-    /// The key is inserted if `operation` changes it, or it has a pause of its own.
+    /// Also returns the state to insert, if `operation` changes it or it has a pause of its own.
+    #[inline(always)]
     fn run_on_new_key<T>(
         &self,
-        shard: &mut ShardGuard<'_, K, P, S>,
+        shard: &ShardGuard<'_, K, P, S>,
         access: Access,
         [now, paused_until]: [u64; 2],
         operation: impl Operation<P, T>,
-    ) -> T {
-        let (key, default) = ((self.hash, self.key), Arc::clone(&shard.default));
+    ) -> (T, Option<NewState<P>>) {
         let listed = if let Access::Adjustment { plan, .. } = access {
             self.limiter.table.plans.get_policy(plan)
         } else {
             None
         };
         let supplied = self.policy.as_ref().or(listed);
-        let policy = supplied.unwrap_or(&default.policy);
+        let policy = supplied.unwrap_or(&shard.default.policy);
         let plan = shard.select_plan(supplied.filter(|_| access != Access::Read));
         let mut debts = shard.get_initial_debts(self.key, now);
         debts.paused_until = debts.paused_until.max(paused_until);
@@ -294,32 +313,23 @@ where
             && let Some(new_word) =
                 shard.create_word(policy, plan, now, Origin::Key(debts.members[0]))
             && let word = AtomicState::new(new_word.value)
-            && let Some(inline) =
-                InlineKey::new(&word, policy, plan, || shard.sequence.max(new_word.min_sequence))
+            && let sequence = AtomicU64::new(shard.sequence.max(new_word.min_sequence))
+            && let Some(inline) = InlineKey::new(&word, policy, plan, &sequence)
             && let Ok(result) = operation(KeyState::Inline(inline), Some(now))
         {
             let value = word.load_state().expect(LOCKED).get_value();
-            if value != new_word.value {
-                shard.insert_key(
-                    self.hash,
-                    self.key.to_owned(),
-                    NewState::Inline(super::table::NewWord { value, ..new_word }),
-                    now,
-                );
-            }
-            return result;
+            let state = NewState::Inline(NewWord { value, ..new_word });
+            return (result, (value != new_word.value).then_some(state));
         }
-        let entry = shard.create_entry(key, policy, plan, now, debts.to_origins());
+        let entry =
+            shard.create_entry((self.hash, self.key), policy, plan, now, debts.to_origins());
         entry.store.extend_pause(if debts.paused_until > now { debts.paused_until } else { 0 });
         let (initial_debts, result) =
             (entry.get_debts(now), operation(KeyState::Entry(&entry), Some(now)).expect(LOCKED));
-        if access != Access::Read
+        let is_kept = access != Access::Read
             && (paused_until > now
                 || entry.get_plan() == PINNED_PLAN
-                || entry.get_debts(now) != initial_debts)
-        {
-            shard.insert_key(self.hash, self.key.to_owned(), NewState::Boxed(Arc::new(entry)), now);
-        }
-        result
+                || entry.get_debts(now) != initial_debts);
+        (result, is_kept.then(|| NewState::Boxed(Arc::new(entry))))
     }
 }

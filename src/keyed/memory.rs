@@ -39,9 +39,9 @@ pub struct ArcCells<T> {
 
 pub struct CellGuard<'a, T> {
     value: NonNull<T>,
-    /// Reset to 0 on drop, or decremented if it is `overflow_readers`.
+    /// A hazard slot or `overflow_readers`, and what this guard has added to it.
     hazard: &'a AtomicU64,
-    is_overflow: bool,
+    amount: u64,
 }
 
 // The hazard slot that this thread tries first.
@@ -60,30 +60,33 @@ impl<T> ArcCells<T> {
         }
     }
 
+    /// `None` also if this thread's hazard slot is in use, or the cell changes meanwhile.
     #[inline(always)]
-    pub fn load_cell(&self, index: usize) -> Option<CellGuard<'_, T>> {
-        let cell = self.cells.get(index)?;
+    pub fn try_load_cell(&self, index: usize) -> Option<CellGuard<'_, T>> {
+        let (cell, hazard) =
+            (self.cells.get(index)?, self.hazards.get(HAZARD_HINT.with(Cell::get))?);
         // Relaxed: the pointer is not used until it has been loaded again.
         let address = NonNull::new(cell.load(Relaxed))?.addr().get() as u64;
-        if let Some(hazard) = self.hazards.get(HAZARD_HINT.with(Cell::get))
-            // Pairs with `free_replaced`.
-            && hazard.compare_exchange(0, address, AcqRel, Relaxed).is_ok()
-        {
-            // Pairs with `replace_cell`: the value is initialised.
-            match NonNull::new(cell.load(Acquire)) {
-                Some(value) if value.addr().get() as u64 == address => {
-                    return Some(CellGuard { value, hazard, is_overflow: false });
-                }
-                _ => _ = hazard.swap(0, Release),
-            }
-        }
-        self.load_contended(cell)
+        // Pairs with `free_replaced`.
+        hazard.compare_exchange(0, address, AcqRel, Relaxed).ok()?;
+        // Pairs with `replace_cell`: the value is initialised.
+        let value =
+            NonNull::new(cell.load(Acquire)).filter(|value| value.addr().get() as u64 == address);
+        let guard =
+            CellGuard { value: value.unwrap_or(NonNull::dangling()), hazard, amount: address };
+        value.map(|_| guard)
+    }
+
+    #[inline]
+    pub fn load_cell(&self, index: usize) -> Option<CellGuard<'_, T>> {
+        self.try_load_cell(index).or_else(|| self.load_contended(&self.cells[index]))
     }
 
     /// The slot was in use, or the cell has changed. The next call tries another slot.
     #[cold]
     #[inline(never)]
     fn load_contended(&self, cell: &AtomicPtr<T>) -> Option<CellGuard<'_, T>> {
+        NonNull::new(cell.load(Relaxed))?;
         // Random, so that two threads on one slot do not move in step.
         let random = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ());
         HAZARD_HINT.with(|hint| hint.set(random as usize & (self.hazards.len() - 1)));
@@ -93,7 +96,7 @@ impl<T> ArcCells<T> {
         let guard = CellGuard {
             value: value.unwrap_or(NonNull::dangling()),
             hazard: &self.overflow_readers,
-            is_overflow: true,
+            amount: 1,
         };
         value.map(|_| guard)
     }
@@ -148,12 +151,8 @@ impl<T> Deref for CellGuard<'_, T> {
 impl<T> Drop for CellGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        // Both pair with `free_replaced`: this reader's accesses precede the drop of the value.
-        if self.is_overflow {
-            self.hazard.fetch_sub(1, Release);
-        } else {
-            self.hazard.swap(0, Release);
-        }
+        // Pairs with `free_replaced`: this reader's accesses precede the drop of the value.
+        self.hazard.fetch_sub(self.amount, Release);
     }
 }
 
@@ -194,7 +193,14 @@ fn get_tag(hash: u64) -> u64 {
 /// misses then overlap with the miss on the tags.
 #[inline(always)]
 pub fn prefetch_group<T>(by_slot: &[T], hash: u64) {
-    let start = ((hash >> 20) as usize).wrapping_mul(GROUP_SIZE) & by_slot.len().wrapping_sub(1);
+    prefetch_slots(
+        by_slot,
+        ((hash >> 20) as usize).wrapping_mul(GROUP_SIZE) & by_slot.len().wrapping_sub(1),
+    );
+}
+
+#[inline(always)]
+fn prefetch_slots<T>(by_slot: &[T], start: usize) {
     for offset in [0, GROUP_SIZE / 2, GROUP_SIZE - 1] {
         prefetch_address(by_slot.as_ptr().wrapping_add(start + offset).cast());
     }
@@ -265,7 +271,7 @@ impl<K> Slots<K> {
     ) -> Option<(usize, &AtomicState)> {
         let (mask, pattern) = (self.groups.len() - 1, get_tag(hash) * LOW_BITS);
         let (mut group_index, mut step) = ((hash >> 20) as usize & mask, 0);
-        prefetch_group(&self.slots, hash);
+        prefetch_slots(&self.slots, group_index * GROUP_SIZE);
         loop {
             // SAFETY: the index is masked. The load pairs with the store in `insert_key`.
             let group = unsafe { self.groups.get_unchecked(group_index) }.load(Acquire);

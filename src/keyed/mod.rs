@@ -6,6 +6,7 @@ mod entry;
 mod eviction;
 mod handle;
 mod hasher;
+mod ledgers;
 mod lookup;
 mod memory;
 mod overflow;
@@ -453,13 +454,10 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
     {
         let key_id = self.table.compute_key_id(key);
         let mut shard = self.table.lock_shard(self.table.get_shard_index(hash));
-        let record_bytes = shard.get_record_bytes();
         if let Some((table, index)) = shard.find_slot(hash, key) {
             shard.remove_slot(&table, index, self.timeline.read_time());
         }
-        shard.record_reset(key_id);
-        let bytes = (shard.bytes + shard.get_record_bytes()).saturating_sub(record_bytes);
-        shard.set_bytes(bytes);
+        shard.change_records(|shard| shard.record_reset(key_id));
     }
 
     #[inline]

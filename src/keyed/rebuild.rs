@@ -10,7 +10,7 @@ use super::memory::Slots;
 use super::plans::DEFAULT_PLAN;
 use super::shard::{DefaultPolicy, ShardTable, move_word};
 use super::state::KeyState;
-use super::table::ShardGuard;
+use super::table::{NewState, ShardGuard};
 use crate::algorithm::InlineAlgorithm;
 use crate::policy::Policy;
 use crate::store::ReadTime;
@@ -40,6 +40,33 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         self.replace_table(self.key_count, Change::Demote { now });
     }
 
+    pub fn has_many_removed_keys(&self) -> bool {
+        4 * (self.used_slot_count - self.key_count) > self.key_count
+    }
+
+    /// Gives a key whose window has grown a new entry, in which a decision finds the pool at once.
+    /// Callers who meet the old one evicted wait for the shard's lock.
+    pub fn replace_grown_entry(
+        &mut self,
+        table: &ShardTable<K, P>,
+        index: usize,
+        (hash, key): (u64, K),
+        now: u64,
+    ) -> bool {
+        let Some((entry, next)) =
+            table.get_entry(index).and_then(|entry| Some((entry, entry.take_grown_entry(now)?)))
+        else {
+            return false;
+        };
+        self.count_entry_bytes(entry);
+        self.unlink_slot(table, index);
+        self.insert_key(hash, key, NewState::Boxed(Arc::new(next)), now);
+        if self.has_many_removed_keys() {
+            self.rebuild_table(self.key_count);
+        }
+        true
+    }
+
     pub fn can_demote(&self, state: &KeyState<P>, now: u64) -> bool {
         let KeyState::Entry(entry) = state else { return false };
         self.get_plan_policy(entry.get_plan()).is_some_and(|policy| policy.as_inline().is_some())
@@ -53,10 +80,10 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         } else {
             &self.default
         });
-        let (mut bytes, mut max_word) = (self.get_record_bytes(), 0);
+        let (mut bytes, mut max_word) = (0, 0);
         let next = (key_capacity > 0)
             .then(|| Arc::new(ShardTable::new(key_capacity, Arc::clone(&default), self.sequence)));
-        if let (Some(old), Some(next)) = (&self.table, &next) {
+        if let (Some(old), Some(next)) = (&self.table.clone(), &next) {
             // The user's `Clone` and `Hash` run first, so that a panic in them changes nothing.
             let (mut moves, mut writer) =
                 (Vec::with_capacity(self.key_count), next.slots.open_writer());
@@ -93,7 +120,11 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
                 .as_inline()
                 .zip(default.policy.as_inline())
                 .filter(|(old, next)| old != next);
+            let mut ledgers = std::mem::take(&mut self.key_ledgers);
             for (index, next_index) in moves {
+                if let Some(ledger) = ledgers.take_ledger(index) {
+                    self.key_ledgers.insert_ledger(next_index, ledger);
+                }
                 let next_word = next.slots.get_word(next_index);
                 match (old.get_entry(index), change) {
                     (Some(entry), Change::Demote { now }) => {
@@ -123,7 +154,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         }
         (self.table, self.used_slot_count, self.default) = (next.clone(), self.key_count, default);
         self.owner.tables.replace_cell(self.index, next);
-        self.set_bytes(bytes);
+        self.set_bytes(bytes + self.get_record_bytes());
         max_word
     }
 
@@ -143,12 +174,14 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         }
         let (previous, started_at) = (Arc::clone(&self.default), time());
         self.evict_recovered(started_at, started_at, crate::store::LockMode::Wait);
-        if let Some(table) = self.table.clone().filter(|_| default.policy.as_inline().is_none()) {
-            for (index, key, _) in table
-                .iter_states(&self.owner.plans)
-                .filter(|(.., state)| state.get_plan() == DEFAULT_PLAN)
-            {
-                self.promote_slot(&table, index, (self.owner.compute_hash(key), key));
+        if let Some(table) = self.table.clone() {
+            for (index, key, state) in table.iter_states(&self.owner.plans) {
+                // A key's own ledger must record the change.
+                let needs_entry = default.policy.as_inline().is_none()
+                    || self.key_ledgers.get_ledger(index).is_some();
+                if needs_entry && state.get_plan() == DEFAULT_PLAN {
+                    self.promote_slot(&table, index, (self.owner.compute_hash(key), key));
+                }
             }
         }
         let first_sequence = self.advance_sequence(0);
@@ -161,14 +194,10 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             }
             _ => 0,
         };
-        let record_bytes = self.get_record_bytes();
-        self.record_default_change(
-            &previous.policy,
-            max_word.saturating_add(elapsed),
-            now,
-            sequences,
-        );
-        self.set_bytes(self.bytes + self.get_record_bytes() - record_bytes);
+        let max_word = max_word.saturating_add(elapsed);
+        self.change_records(|shard| {
+            shard.record_default_change(&previous.policy, max_word, now, sequences)
+        });
         let Some(table) = self.table.clone() else { return };
         for (_, _, state) in table.iter_states(&self.owner.plans) {
             if let KeyState::Entry(entry) = state

@@ -6,10 +6,12 @@
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, OnceLock, Weak};
 
 use super::entry::KeyEntry;
+use super::ledgers::KeyLedgers;
 use super::memory::Slots;
 use super::overflow::DebtPolicy;
 use super::plans::{Plan, UNLISTED_PLAN};
@@ -150,7 +152,8 @@ pub fn move_word(word: &AtomicState, mut write_successor: impl FnMut(u64)) {
     debug_assert!(moved.is_ok(), "only the holder of the shard's lock retires a slot's word");
 }
 
-/// What only the holder of the shard's lock uses.
+/// What only the holder of the shard's lock uses. An insert reads the first cache line alone.
+#[repr(C, align(64))]
 pub struct Shard<K, P: Policy> {
     pub table: Option<Arc<ShardTable<K, P>>>,
     pub default: Arc<DefaultPolicy<P>>,
@@ -172,6 +175,8 @@ pub struct Shard<K, P: Policy> {
     recent_resets: VecDeque<(u64, u64)>,
     /// The changes of the default policy, which a promoted key's ledger starts from.
     pub ledger: BucketLedger,
+    /// Each started as a copy of `ledger`, if its key is under the default.
+    pub key_ledgers: KeyLedgers,
 }
 
 impl<K, P: Policy> Shard<K, P> {
@@ -188,6 +193,7 @@ impl<K, P: Policy> Shard<K, P> {
             min_sequence: 0,
             recent_resets: VecDeque::new(),
             ledger: BucketLedger::EMPTY,
+            key_ledgers: KeyLedgers::default(),
         }
     }
 
@@ -200,8 +206,8 @@ impl<K, P: Policy> Shard<K, P> {
     pub fn raise_sequence(&mut self, sequence: u64) {
         self.sequence = self.sequence.max(sequence);
         if let Some(table) = &self.table {
-            // Relaxed: a key that is inserted or moved later is published after this.
-            table.sequence.store(self.sequence, Relaxed);
+            // Pairs with `get_state`: the refund that advanced it is visible.
+            table.sequence.store(self.sequence, Release);
         }
     }
 
@@ -251,6 +257,7 @@ impl<K, P: Policy> Shard<K, P> {
     pub fn get_record_bytes(&self) -> u64 {
         (size_of::<Self>()
             + self.recent_resets.capacity() * size_of::<(u64, u64)>()
-            + self.ledger.get_heap_bytes()) as u64
+            + self.ledger.get_heap_bytes()
+            + self.key_ledgers.get_bytes()) as u64
     }
 }

@@ -1,6 +1,6 @@
 //! A key's state, as a word or as an entry. Only [`ShardTable::get_state`] tells which it is.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::Acquire;
 
 use super::entry::{Debts, KeyEntry};
 use super::plans::{DEFAULT_PLAN, Plan, PlanList};
@@ -9,6 +9,9 @@ use crate::algorithm::InlineAlgorithm;
 use crate::policy::Policy;
 use crate::state::{AtomicState, ObservedState};
 use crate::store::{LockMode, ReadTime, Store};
+use crate::sync::AtomicU64;
+
+pub const LOCKED: &str = "a key is only moved or evicted under its shard's lock";
 
 pub enum KeyState<'a, P: Policy> {
     Inline(InlineKey<'a, P>),
@@ -22,7 +25,8 @@ pub struct InlineKey<'a, P> {
     pub policy: &'a P,
     pub algorithm: InlineAlgorithm<'a>,
     pub plan: Plan,
-    /// For its grants.
+    /// The shard's sequence, and its value before the decision.
+    pub shard_sequence: &'a AtomicU64,
     pub sequence: u64,
 }
 
@@ -33,10 +37,12 @@ impl<'a, P: Policy> InlineKey<'a, P> {
         word: &'a AtomicState,
         policy: &'a P,
         plan: Plan,
-        get_sequence: impl FnOnce() -> u64,
+        shard_sequence: &'a AtomicU64,
     ) -> Option<Self> {
         let (algorithm, observed) = (policy.as_inline()?, word.load_state().ok()?);
-        Some(Self { word, observed, policy, algorithm, plan, sequence: get_sequence() })
+        // Pairs with `Shard::raise_sequence`.
+        let sequence = shard_sequence.load(Acquire);
+        Some(Self { word, observed, policy, algorithm, plan, shard_sequence, sequence })
     }
 }
 
@@ -50,12 +56,13 @@ impl<K, P: Policy> ShardTable<K, P> {
         index: usize,
         word: &'a AtomicState,
     ) -> Option<KeyState<'a, P>> {
-        let get_sequence = || self.sequence.load(Relaxed);
         let inline = match self.get_plan(index) {
-            DEFAULT_PLAN => InlineKey::new(word, &self.default.policy, DEFAULT_PLAN, get_sequence),
+            DEFAULT_PLAN => {
+                InlineKey::new(word, &self.default.policy, DEFAULT_PLAN, &self.sequence)
+            }
             plan => plans
                 .get_policy(plan)
-                .and_then(|policy| InlineKey::new(word, policy, plan, get_sequence)),
+                .and_then(|policy| InlineKey::new(word, policy, plan, &self.sequence)),
         };
         match inline {
             Some(key) => Some(KeyState::Inline(key)),
@@ -72,9 +79,10 @@ impl<K, P: Policy> ShardTable<K, P> {
         &'a self,
         plans: &'a PlanList<P>,
     ) -> impl Iterator<Item = (usize, &'a K, KeyState<'a, P>)> {
-        self.slots.iter_keys().filter_map(|(index, key, word)| {
-            Some((index, key, self.get_state(plans, index, word)?))
-        })
+        self.slots.iter_keys().map(
+            #[inline(always)]
+            |(index, key, word)| (index, key, self.get_state(plans, index, word).expect(LOCKED)),
+        )
     }
 }
 
@@ -113,22 +121,27 @@ impl<P: Policy> KeyState<'_, P> {
         }
     }
 
-    /// Retires the state and returns its last debts, unless `is_evictable` rejects those or it changes meanwhile.
+    /// Retires the state if it has been as good as unused since `time`, and is not charged meanwhile.
+    /// Returns the end of its pause, which must not be after `max_pause_end`.
     #[inline]
-    pub fn evict_state(
+    pub fn evict_unused(
         self,
-        now: u64,
+        [time, now]: [u64; 2],
+        max_pause_end: u64,
         lock_mode: LockMode,
-        is_evictable: impl Fn(&Debts) -> bool,
-    ) -> Option<Debts> {
+    ) -> Option<u64> {
         match self {
             Self::Inline(mut key) => {
-                let debts =
-                    Debts::from_first(key.algorithm.get_debt(key.observed.get_value(), now));
-                (is_evictable(&debts) && key.observed.retire_if_unchanged().is_ok())
-                    .then_some(debts)
+                let is_unused = key.observed.get_value() <= key.algorithm.get_position(time);
+                (is_unused && key.observed.retire_if_unchanged().is_ok()).then_some(0)
             }
-            Self::Entry(entry) => entry.evict_members(now, lock_mode, is_evictable),
+            Self::Entry(entry) => {
+                let is_unused = |debts: &Debts| {
+                    debts.paused_until <= max_pause_end
+                        && debts.members.iter().all(|debt| debt.repaid_at <= time)
+                };
+                Some(entry.evict_members(now, lock_mode, is_unused)?.paused_until)
+            }
         }
     }
 

@@ -19,7 +19,7 @@ use crate::algorithm::Origin;
 use crate::policy::Policy;
 use crate::state::UpdateError;
 use crate::store::{LockMode, ReadTime, create_state_id};
-use crate::sync::{AtomicU64, Mutex, MutexGuard, lock_mutex};
+use crate::sync::{AtomicU64, Mutex, MutexGuard, lock_mutex, run_cold};
 
 /// Enough that rebuilding one shard of a full default table takes well under a millisecond.
 const MAX_SHARD_COUNT: usize = if cfg!(atomic_limiter_loom) { 1 } else { 512 };
@@ -172,14 +172,16 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> KeyTable<K, P, S> {
         self.try_lock_shard(index, LockMode::Wait).expect("the caller has waited")
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn try_lock_shard(
         &self,
         index: usize,
         lock_mode: LockMode,
     ) -> Option<ShardGuard<'_, K, P, S>> {
         let mut cell = lock_mode.lock_mutex(&self.shards[index])?;
-        cell.get_or_insert_with(|| Box::new(Shard::new(Arc::clone(&lock_mutex(&self.default)))));
+        cell.get_or_insert_with(|| {
+            run_cold(|| Box::new(Shard::new(Arc::clone(&lock_mutex(&self.default)))))
+        });
         Some(ShardGuard { owner: self, index, cell })
     }
 
@@ -329,13 +331,12 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             self.owner.get_state_id(hash),
             self.sequence,
         );
-        match plan {
-            DEFAULT_PLAN => entry
-                .store
-                .get_first_member()
-                .import_ledger(min_sequence.max(self.min_sequence), Some(&self.ledger)),
-            _ => entry.store.get_first_member().import_ledger(min_sequence, None),
-        }
+        let (min_sequence, ledger) = match plan {
+            DEFAULT_PLAN => (min_sequence.max(self.min_sequence), Some(&self.ledger)),
+            _ => (min_sequence, None),
+        };
+        let ledger = self.key_ledgers.get_ledger(index).or(ledger);
+        entry.store.get_first_member().import_ledger(min_sequence, ledger);
         self.void_reset_grants(&entry, key);
         entry
     }
@@ -359,6 +360,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         let (entry, previous_bytes) =
             (Arc::new(self.create_slot_entry(table, index, key)), table.get_bytes());
         table.set_entry(index, Arc::clone(&entry));
+        self.change_records(|shard| shard.key_ledgers.take_ledger(index));
         self.set_bytes(self.bytes + table.get_bytes() - previous_bytes);
         move_word(table.slots.get_word(index), |word| {
             entry.store.get_first_member().restore_word(Some(word))
@@ -388,7 +390,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
     }
 
     /// Inserts a key that the shard lacks. If there is no room for it, keeps its debt instead.
-    #[inline]
+    #[inline(always)]
     pub fn insert_key(&mut self, hash: u64, key: K, state: NewState<P>, now: u64) {
         let mut bytes = super::hasher::estimate_heap_bytes(&key) as u64;
         match &state {
@@ -408,7 +410,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn write_key(&mut self, hash: u64, key: K, state: NewState<P>, bytes: u64) {
         let shard = &mut **self;
         let table = shard.table.as_deref().expect("`claim_capacity` has created the table");
@@ -426,6 +428,14 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         let total_bytes = shard.bytes + bytes + table.get_bytes() - previous_bytes;
         (shard.key_count, shard.used_slot_count) = (shard.key_count + 1, shard.used_slot_count + 1);
         self.set_bytes(total_bytes);
+    }
+
+    /// Runs `change`, and counts what it does to the memory of the shard's records.
+    #[inline]
+    pub fn change_records<T>(&mut self, change: impl FnOnce(&mut Shard<K, P>) -> T) -> T {
+        let (previous_bytes, result) = (self.get_record_bytes(), change(self));
+        self.set_bytes((self.bytes + self.get_record_bytes()).saturating_sub(previous_bytes));
+        result
     }
 
     #[inline]

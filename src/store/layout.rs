@@ -36,6 +36,10 @@ pub trait PolicyLayout: Copy {
 
     fn store_policy(&self, members: &Self::Members, context: Context) -> Result<(), Retired>;
 
+    /// [`MemberStore::take_grown_member`], unless it is a tuple, whose racing callers could not roll back.
+    #[cfg(feature = "keyed")]
+    fn take_grown_members(members: &Self::Members, now: u64) -> Option<Self::Members>;
+
     /// [`MemberStore::fits_now`] for every member.
     fn fits_now(members: &Self::Members, permits: u64, now: Option<u64>) -> bool;
 
@@ -97,6 +101,11 @@ macro_rules! implement_layout {
             fn store_policy(&self, members: &Self::Members, context: Context) -> Result<(), Retired> {
                 $(members.$index.set_policy(&self$(.$select)?, context)?;)+
                 Ok(())
+            }
+
+            #[cfg(feature = "keyed")]
+            fn take_grown_members(members: &Self::Members, now: u64) -> Option<Self::Members> {
+                (Self::COUNT == 1).then(|| Some(($(members.$index.take_grown_member(now)?,)+)))?
             }
 
             #[inline(always)]

@@ -23,6 +23,10 @@ use crate::sync::{
 #[cfg(feature = "keyed")]
 use crate::{algorithm::Debt, algorithm::ledger::BucketLedger};
 
+/// Each settlement of an inline key copies its ledger.
+#[cfg(feature = "keyed")]
+const MAX_EXPORTED_BYTES: usize = 1_024;
+
 /// What a settlement or a change of policy needs of its store.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
@@ -136,6 +140,10 @@ pub trait Member: Sync {
     /// Sets the lowest sequence number that an unpublished member refunds, and a bucket's ledger.
     #[cfg(feature = "keyed")]
     fn import_ledger(&self, min_sequence: u64, ledger: Option<&BucketLedger>);
+
+    /// Removes an unpublished bucket's ledger, if that has not expired and is cheap to copy.
+    #[cfg(feature = "keyed")]
+    fn export_ledger(&self, now: u64) -> Option<BucketLedger>;
 }
 
 /// What the settlement lock guards.
@@ -149,8 +157,11 @@ struct Settlements<L> {
     needed_until: u64,
 }
 
-#[cfg(feature = "keyed")]
 impl<L: Ledger> Settlements<L> {
+    const EMPTY: Self =
+        Self { ledger: L::EMPTY, min_sequence: 0, changed_sequence: 0, needed_until: 0 };
+
+    #[cfg(feature = "keyed")]
     fn get_expiry(&self) -> u64 {
         self.ledger.get_expiry().max(self.needed_until)
     }
@@ -171,7 +182,7 @@ impl<P: SinglePolicy> MemberStore<P> {
         pub const fn from_state(policy: P, word: u64, state: StateOf<P>, is_direct: bool) -> Self {
             Self {
                 generations: Generations::new(Generation::new(policy, word, state), is_direct),
-                settlements: Mutex::new(Settlements { ledger: Ledger::EMPTY, min_sequence: 0, changed_sequence: 0, needed_until: 0 }),
+                settlements: Mutex::new(Settlements::EMPTY),
                 #[cfg(all(feature = "serde", feature = "std"))]
                 initial_word: if is_direct { word } else { 0 },
             }
@@ -182,6 +193,18 @@ impl<P: SinglePolicy> MemberStore<P> {
     pub fn new(policy: &P, now: u64, origin: Origin) -> Self {
         let (word, state) = policy.get_algorithm().create_state(now, origin);
         Self::from_state(*policy, word, state, matches!(origin, Origin::Limiter))
+    }
+
+    /// Evicts a key's member whose window has grown, and returns one that has the larger pool inline.
+    #[cfg(feature = "keyed")]
+    pub fn take_grown_member(&self, now: u64) -> Option<Self> {
+        let settlements = &mut *lock_mutex(&self.settlements);
+        Some(Self {
+            generations: Generations::new(self.generations.take_grown_generation(now)?, false),
+            settlements: Mutex::new(core::mem::replace(settlements, Settlements::EMPTY)),
+            #[cfg(feature = "serde")]
+            initial_word: 0,
+        })
     }
 
     /// As [`Generation::attempt_request`], on the generation that this thread used last.
@@ -504,5 +527,13 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
         if let Some((ledger, own)) = ledger.zip(settlements.ledger.as_bucket_ledger()) {
             ledger.clone_into(own);
         }
+    }
+
+    #[cfg(feature = "keyed")]
+    fn export_ledger(&self, now: u64) -> Option<BucketLedger> {
+        let settlements = &mut *lock_mutex(&self.settlements);
+        let ledger = settlements.ledger.as_bucket_ledger()?;
+        (ledger.get_expiry() > now && ledger.get_heap_bytes() <= MAX_EXPORTED_BYTES)
+            .then(|| core::mem::replace(ledger, Ledger::EMPTY))
     }
 }

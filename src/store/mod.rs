@@ -32,9 +32,9 @@ pub use multi::Probe;
 pub use settlement::Adjustment;
 
 use crate::algorithm::{Decision, QuotaStatus, ReadyTime, Request, Reservation};
-use crate::outcome::{Grant, NEVER, RECEIPT_BITS, UNKNOWN_RECEIPT};
+use crate::outcome::{Grant, NEVER, RECEIPT_BITS};
 use crate::state::Retired;
-use crate::sync::{AtomicU64, UnorderedU64, const_fn, mark_cold};
+use crate::sync::{AtomicU64, UnorderedU64, const_fn};
 
 /// The most policies in a tuple.
 pub const MAX_MEMBERS: usize = 4;
@@ -106,6 +106,16 @@ impl<P: PolicyLayout> Store<P> {
     #[cfg(feature = "keyed")]
     pub fn raise_sequence(&self, sequence: u64) {
         self.sequence.fetch_max(sequence, core::sync::atomic::Ordering::AcqRel);
+    }
+
+    /// As [`MemberStore::take_grown_member`], with everything else that the store has.
+    #[cfg(feature = "keyed")]
+    pub fn take_grown_store(&self, now: u64) -> Option<Self> {
+        let members = P::take_grown_members(&self.members, now)?;
+        let store = Self::new(members, self.get_state_id(), self.get_sequence());
+        store.void_grants(self.reset_sequence.load(Relaxed));
+        store.extend_pause(self.get_pause_end());
+        Some(store)
     }
 
     #[cold]
@@ -191,13 +201,8 @@ impl<P: PolicyLayout> Store<P> {
     /// `sequence` was loaded before the reservation was made.
     #[inline(always)]
     fn create_grant(&self, reservation: Reservation, permits: u64, sequence: u64) -> Grant {
-        let mut receipt = reservation.receipt;
-        if self.get_sequence() != sequence {
-            mark_cold();
-            receipt = UNKNOWN_RECEIPT;
-        }
-        let stamp = self.get_state_id().wrapping_add(sequence);
-        Grant::new(stamp, reservation.due, reservation.delay, permits, receipt)
+        let is_ordered = self.get_sequence() == sequence;
+        reservation.into_grant(self.get_state_id().wrapping_add(sequence), permits, is_ordered)
     }
 
     /// As [`MemberStore::fits_now`]. A grant, unlike a refusal, may

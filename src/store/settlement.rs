@@ -21,7 +21,7 @@
 //! - **Keys.** A key's ID is its table's plus its hash, tagged with its plan, and an inline key uses
 //!   its shard's sequence. An entry starts from the shard's number, and the shard's passes the entry's
 //!   when that is removed or demoted, so a key's numbers never go back. An inline key's `min_sequence` is
-//!   in its slot's label, and the shard remembers its latest resets (`keyed/shard.rs`).
+//!   in its slot's label, and the shard keeps its ledger and remembers its latest resets (`keyed/shard.rs`).
 
 use core::cell::Cell;
 use core::sync::atomic::Ordering::{AcqRel, Relaxed};
@@ -30,8 +30,9 @@ use super::{
     LockMode, MAX_MEMBERS, PolicyLayout, ReadTime, STATE_TAG_BITS, Store, member::Context,
 };
 use crate::algorithm::{Refund, Reservation};
-use crate::outcome::{Grant, unpack_member_receipt};
+use crate::outcome::{Grant, UNKNOWN_RECEIPT, unpack_member_receipt};
 use crate::state::Retired;
+use crate::sync::mark_cold;
 
 /// A `Charge` needs no permits to be available, and is an overrun of `grant` if there is one. Its
 /// `uncharged` counts down for each member, so that a retry after an eviction charges the rest.
@@ -46,6 +47,18 @@ pub enum Adjustment<'a> {
 impl<'a> Adjustment<'a> {
     pub fn refund_whole(grant: &'a Grant, lock_mode: LockMode) -> Self {
         Self::Refund { grant, permits: grant.get_permits(), lock_mode }
+    }
+}
+
+impl Reservation {
+    /// `is_ordered` tells whether the sequence was the same after the swap as before it.
+    #[inline(always)]
+    pub fn into_grant(mut self, stamp: u64, permits: u64, is_ordered: bool) -> Grant {
+        if !is_ordered {
+            mark_cold();
+            self.receipt = UNKNOWN_RECEIPT;
+        }
+        Grant::new(stamp, self.due, self.delay, permits, self.receipt)
     }
 }
 

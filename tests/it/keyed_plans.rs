@@ -200,6 +200,59 @@ fn keys_on_plans_and_settled_keys_are_words() {
     assert!((694..=695).contains(&(table.available(&7) - expected)));
 }
 
+/// Other keys only fill the table, so the key's sequence numbers are in the order of a limiter's.
+#[test]
+fn key_settles_grants_in_any_order_as_limiter_does() {
+    fn check_policy<P: Policy>(create_policy: fn(Rate) -> P, seed: u64) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (table, clock) = create_table(create_policy(Rate::per_hour(2_000)));
+        let table = table.with_max_keys(200);
+        let limiter = Limiter::with_clock(table.get_policy(), clock.clone());
+        // It keeps the key from recovering.
+        assert!(table.try_acquire_n(&0, 500).is_ok() && limiter.try_acquire_n(500).is_ok());
+        let mut open = Vec::new();
+        for step in 1..600 {
+            clock.advance(millis(random.u64(..3) * 400));
+            match random.u8(..200) {
+                0 if seed.is_multiple_of(2) => {
+                    let policy = create_policy(Rate::per_hour(random.u64(2..4) * 1_000));
+                    (table.set_policy(policy), limiter.set_policy(policy)).0
+                }
+                1..20 => _ = table.try_acquire(&step),
+                20..90 if !open.is_empty() => {
+                    let (grant, expected) = open.swap_remove(random.usize(..open.len()));
+                    let actual_permits = random.u64(..6);
+                    table.select_key(&0).settle_grant(grant, actual_permits);
+                    limiter.settle_grant(expected, actual_permits);
+                }
+                _ => {
+                    open.extend(table.try_acquire_n(&0, 4).ok().zip(limiter.try_acquire_n(4).ok()))
+                }
+            }
+            assert_eq!(table.available(&0), limiter.available(), "seed {seed}, step {step}");
+        }
+    }
+    for seed in 0..40 {
+        check_policy(TokenBucket::new, seed);
+        check_policy(SlidingWindow::new, seed);
+    }
+}
+
+#[test]
+fn window_that_grows_keeps_its_policy_and_grants_and_frees_its_old_pools() {
+    let create_window = |count| SlidingWindow::new(Rate::per_hour(count));
+    let (table, clock) = create_table(create_window(1));
+    let handle = table.select_key(&0);
+    handle.set_policy(create_window(5_000));
+    let (first, before) = (handle.try_acquire_n(1_000).unwrap(), HEAP.get().1);
+    assert!((0..4_000).all(|_| (clock.advance(millis(1)), handle.try_acquire()).1.is_ok()));
+    // A pool of 4,096 batches, and its credits.
+    assert!(HEAP.get().1 - before < 70_000, "{}", HEAP.get().1 - before);
+    assert_eq!((handle.available(), table.len()), (0, 1));
+    handle.refund(first);
+    assert_eq!(handle.with_policy(create_window(2)).available(), 1_000);
+}
+
 #[test]
 fn every_key_can_have_another_policy() {
     let (table, _) = create_table(create_bucket(1));

@@ -91,8 +91,9 @@ fn growth_loses_no_charge_and_blocks_no_decision() {
 #[test]
 fn promotion_loses_no_charge_and_blocks_no_decision() {
     let bucket = build_keyed(TokenBucket::new(Rate::per_second(3)));
-    check_race(bucket, &[Acquire(2)], &[&[Refund], &[Acquire(1)]]);
-    check_held(bucket, &[Acquire(2)], &[&[Acquire(1)], &[Refund, Acquire(1)]]);
+    check_race(bucket, &[Acquire(2)], &[&[PAUSE], &[Acquire(1)]]);
+    check_held(bucket, &[Acquire(2)], &[&[Acquire(1)], &[PAUSE, Reserve(1)]]);
+    check_held(bucket, &[Acquire(2)], &[&[PAUSE], &[Acquire(1), Available]]);
 }
 
 #[test]
@@ -100,6 +101,12 @@ fn inline_settlement_loses_no_charge() {
     let bucket = build_keyed(TokenBucket::new(Rate::per_second(3)));
     check_race(bucket, &[Acquire(1)], &[&[Refund], &[Acquire(3)]]);
     check_held(bucket, &[Acquire(1)], &[&[Refund], &[Acquire(1), Available, Acquire(1)]]);
+    // The refunded grant is not the newest, so the key gets a ledger.
+    let (bucket, older) =
+        (build_keyed(TokenBucket::new(Rate::per_second(5))), &[Acquire(2), UpTo(1)]);
+    check_race(bucket, older, &[&[Refund], &[Acquire(3)]]);
+    check_held(bucket, older, &[&[Refund], &[Acquire(1), Available, Acquire(2)]]);
+    check_held(bucket, older, &[&[Acquire(1)], &[Refund, Acquire(2)]]);
 }
 
 #[test]
@@ -124,9 +131,25 @@ fn set_policy_races_decision() {
 
 #[test]
 fn window_growth_races_decision() {
-    check_race(
-        build_keyed(SlidingWindow::new(Rate::per_second(12))),
-        &[Acquire(7)],
-        &[&[Acquire(4)], &[Acquire(1)]],
-    );
+    /// Six batches, which fill a key's first pool.
+    const FULL: &[Op] = &[
+        Acquire(1),
+        Advance(1),
+        Acquire(1),
+        Advance(1),
+        Acquire(1),
+        Advance(1),
+        Acquire(1),
+        Advance(1),
+        Acquire(1),
+        Advance(1),
+        Acquire(1),
+        Advance(1),
+    ];
+    let window = build_keyed(SlidingWindow::new(Rate::per_second(9)));
+    // Growing takes hundreds of steps.
+    PREEMPTION_BOUND.set(Some(2));
+    check_race(window, FULL, &[&[Acquire(2)], &[Acquire(1)]]);
+    check_race(window, FULL, &[&[Acquire(2)], &[Refund]]);
+    check_race(window, FULL, &[&[Acquire(2)], &[PAUSE]]);
 }

@@ -27,6 +27,8 @@ struct ReferenceKey {
     /// When the key would have recovered under its earlier policies.
     held_until: u64,
     paused_until: u64,
+    /// Whether it has changed its policy while in use. A full table converts a debt by other rules.
+    is_converted: bool,
 }
 
 impl ReferenceKey {
@@ -37,7 +39,9 @@ impl ReferenceKey {
     }
 
     fn change_policy(&mut self, policy: AnyPolicy, source: Source) {
-        if self.is_unknown() && (policy, source) != (self.limiter.get_policy(), self.source) {
+        let is_changed = (policy, source) != (self.limiter.get_policy(), self.source);
+        self.is_converted = !self.is_unknown() && (self.is_converted || is_changed);
+        if self.is_unknown() && is_changed {
             (self.limiter, self.generation) =
                 (Limiter::with_clock(policy, self.clock.clone()), self.generation + 1);
         }
@@ -86,6 +90,7 @@ pub fn check_plans(choices: &mut Choices<'_>) {
         generation: 0,
         held_until: 0,
         paused_until: 0,
+        is_converted: false,
     };
     let mut references = [default; KEY_COUNT].map(create_key);
     let mut open = Vec::<(usize, u64, Grant, Grant)>::new();
@@ -108,7 +113,7 @@ pub fn check_plans(choices: &mut Choices<'_>) {
         let (permits, reference) = (1 + choices.choose_below(4), &mut references[key]);
         history.drain(..history.len().saturating_sub(12));
         history.push((elapsed, key, operation, supplied, permits));
-        // A full table may refuse early. From then on, only pauses and pinned policies are checked.
+        // A full table may refuse early. From then on, the reference takes only what the table grants.
         let is_exact = table.overflow_count() == 0;
         match operation {
             0 => {
@@ -165,25 +170,28 @@ pub fn check_plans(choices: &mut Choices<'_>) {
             16 | 17 => {
                 reference.select_policy(supplied, default);
                 let granted = handle.try_acquire_up_to(20);
-                assert!(
-                    reference.limiter.try_acquire_up_to(20) == granted || !is_exact,
-                    "{history:?}"
-                );
+                let expected =
+                    reference.limiter.try_acquire_up_to(if is_exact { 20 } else { granted });
+                assert!(granted == expected || !is_exact && reference.is_converted, "{history:?}");
             }
             _ => {
                 reference.select_policy(supplied, default);
-                let max_wait = Duration::from_millis(if operation == 18 { 15_000 } else { 0 });
+                let max_wait =
+                    Duration::from_millis(if operation == 18 && is_exact { 15_000 } else { 0 });
                 let result = match operation {
                     19..=22 => try_acquire_all([(&handle, permits), (&other.select_key(&0), 1)])
                         .map(|[grant, _]| grant),
                     _ => handle.reserve(permits, max_wait),
                 };
+                if !is_exact && result.is_err() {
+                    continue;
+                }
                 let expected = reference.limiter.reserve(permits, max_wait);
                 let describe = |result: &Result<Grant, _>| {
                     result.as_ref().map(Grant::delay).map_err(Clone::clone)
                 };
                 assert!(
-                    describe(&result) == describe(&expected) || !is_exact,
+                    describe(&result) == describe(&expected) || !is_exact && reference.is_converted,
                     "{result:?}, not {expected:?}: {history:?}"
                 );
                 if let (Ok(grant), Ok(expected)) = (result, expected) {
