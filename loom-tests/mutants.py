@@ -78,7 +78,7 @@ MUTANTS = [
            "observed.swap_state(copy.take_word(now).ok_or(UpdateError::NeedsLedger)?)?;",
            "table.slots.get_word(index).restore_state(copy.take_word(now).ok_or(UpdateError::NeedsLedger)?);"),
     Mutant("a grown window that is copied while it still grants", "keyed::window_growth", "store/migration.rs",
-           "newest.word.retire_state());", "newest.word.load_state().ok()?.get_value());"),
+           "let word = newest.word.retire_state();", "let word = newest.word.load_state().ok()?.get_value();"),
     Mutant("a hazard that is not checked against the cell again", "keyed::growth", "keyed/memory.rs",
            "NonNull::new(cell.load(Acquire)).filter(", "NonNull::new(address as *mut T).filter("),
     Mutant("a table that is freed under a reader's hazard", "keyed::growth", "keyed/memory.rs",

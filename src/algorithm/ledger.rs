@@ -123,17 +123,28 @@ impl BucketLedger {
         sequences: RangeInclusive<u64>,
     ) {
         self.clear_deferred_charge();
-        // Grants from before a policy that lasted a whole refill have nothing left to restore.
-        let has_refilled = self
-            .changes
-            .back()
-            .is_some_and(|last| previous.get_refill_time(last.changed_at) <= now);
-        let kept_count = if has_refilled { 0 } else { MAX_POLICY_CHANGES - 1 };
+        let kept_count = if self.has_refilled(&previous, now) { 0 } else { MAX_POLICY_CHANGES - 1 };
+        self.drop_changes(kept_count);
+        let had_debt = arrival_time > previous.get_position(now) + previous.burst_tolerance;
+        self.changes.push_back(PolicyChange { previous, changed_at: now, had_debt, sequences });
+    }
+
+    /// Whether `current` has lasted a whole refill, so that earlier grants have nothing left to restore.
+    pub fn has_refilled(&self, current: &Gcra, now: u64) -> bool {
+        self.changes.back().is_some_and(|last| current.get_refill_time(last.changed_at) <= now)
+    }
+
+    fn drop_changes(&mut self, kept_count: usize) {
         for dropped in self.changes.drain(..self.changes.len().saturating_sub(kept_count)) {
             self.min_sequence = self.min_sequence.max(dropped.sequences.end() + 1);
         }
-        let had_debt = arrival_time > previous.get_position(now) + previous.burst_tolerance;
-        self.changes.push_back(PolicyChange { previous, changed_at: now, had_debt, sequences });
+    }
+
+    /// Keeps the latest changes of policy that `max_bytes` holds, rounded up.
+    #[cfg(feature = "keyed")]
+    pub fn shrink_changes(&mut self, max_bytes: usize) {
+        self.drop_changes(max_bytes.div_ceil(size_of::<PolicyChange>()));
+        self.changes.shrink_to_fit();
     }
 
     pub(super) fn apply_refund(
@@ -178,12 +189,18 @@ impl BucketLedger {
         } else if !is_newest || is_converted {
             self.clear_deferred_charge();
             self.horizon = self.horizon.max(gcra.get_reset_time(horizon));
+            // Other keys advance a shard's sequence too. Only this ledger's events order its grants, so
+            // that no result depends on those keys.
+            let earlier_count =
+                self.refunds.partition_point(|record| record.sequence < refund.sequence);
+            let last_refund =
+                earlier_count.checked_sub(1).map(|index| self.refunds[index].sequence);
             self.record_refund(
                 now,
                 RefundRecord {
                     // After the swap, so that a grant that loads a later number follows it.
                     sequence: next_sequence(),
-                    grant_sequence: refund.sequence,
+                    grant_sequence: last_refund.map_or(0, |sequence| sequence + 1),
                     permits: (arrival_time - lowered).div_ceil(gcra.scale.interval),
                     expires_at: gcra.get_reset_time(arrival_time).max(self.get_expiry()),
                 },

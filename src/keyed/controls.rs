@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::entry::Debts;
-use super::table::NewState;
+use super::guard::NewState;
 use super::{KeyHandle, KeyedLimiter};
 use crate::algorithm::{Debt, QuotaStatus};
 use crate::clock::Clock;

@@ -9,11 +9,12 @@ use std::hash::{BuildHasher, Hash};
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::entry::{Debts, KeyEntry, Rank};
+use super::guard::{NewState, ShardGuard};
 use super::overflow::{DebtPolicy, OverflowCells, hash_key, raise_cell};
 use super::plans::{DEFAULT_PLAN, PINNED_PLAN, Plan};
 use super::shard::ShardTable;
 use super::state::KeyState;
-use super::table::{KeyTable, NewState, ShardGuard};
+use super::table::KeyTable;
 use crate::algorithm::Debt;
 use crate::policy::Policy;
 use crate::rate::SECOND;
@@ -77,7 +78,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> KeyTable<K, P, S> {
             let mut shard = ShardGuard { owner: self, index, cell };
             slot_count += shard.table.as_ref().map_or(1, |table| table.slots.len());
             shard.evict_recovered(now.saturating_sub(idle_time), now, LockMode::Bounded);
-            shard.change_records(|shard| shard.key_ledgers.drop_expired(now));
+            shard.change_records(|shard| shard.drop_expired_records(now));
             let states = shard
                 .table
                 .iter()

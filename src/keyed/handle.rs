@@ -125,7 +125,7 @@ where
             entry.set_plan(PINNED_PLAN, self.get_state_id());
             Ok(entry.store.set_policy(&policy.bind_timeline(&self.limiter.timeline), &time)?)
         };
-        let access = Access::Adjustment { plan: DEFAULT_PLAN, lock_mode: LockMode::Wait };
+        let access = Access::Adjustment { plan: PINNED_PLAN, lock_mode: LockMode::Wait };
         handle.run_locked(handle.lock_shard(), access, &time, pin_policy);
     }
 }

@@ -13,7 +13,10 @@ pub struct KeyLedgers {
     bytes: usize,
 }
 
-/// With its share of the map's nodes, and the allocator's headers.
+/// A node of the map, which one ledger may have to itself.
+const NODE_BYTES: usize = 208;
+
+/// With its share of the map's other nodes, and the allocator's headers.
 fn measure_bytes(ledger: &BucketLedger) -> usize {
     size_of::<BucketLedger>() + ledger.get_heap_bytes() + 80
 }
@@ -32,15 +35,23 @@ impl KeyLedgers {
     #[inline]
     pub fn take_ledger(&mut self, index: usize) -> Option<Box<BucketLedger>> {
         self.get_ledger(index)?;
-        self.ledgers.remove(&index).inspect(|ledger| self.bytes -= measure_bytes(ledger))
+        let ledger = self.ledgers.remove(&index)?;
+        self.bytes -= measure_bytes(&ledger);
+        if self.ledgers.is_empty() {
+            // Frees the last node.
+            *self = Self::default();
+        }
+        Some(ledger)
     }
 
     pub fn drop_expired(&mut self, now: u64) {
-        self.ledgers.retain(|_, ledger| ledger.get_expiry() > now);
-        self.bytes = self.ledgers.values().map(|ledger| measure_bytes(ledger)).sum();
+        let expired = self.ledgers.iter().filter(|(_, ledger)| ledger.get_expiry() <= now);
+        for index in expired.map(|(index, _)| *index).collect::<Vec<_>>() {
+            self.take_ledger(index);
+        }
     }
 
     pub fn get_bytes(&self) -> usize {
-        self.bytes
+        self.bytes + if self.ledgers.is_empty() { 0 } else { NODE_BYTES }
     }
 }

@@ -11,10 +11,10 @@ use std::sync::Arc;
 
 use super::KeyHandle;
 use super::entry::{Debts, KeyEntry};
+use super::guard::{NewState, NewWord, ShardGuard};
 use super::plans::{DEFAULT_PLAN, PINNED_PLAN, Plan};
 use super::shard::ShardTable;
 use super::state::{InlineKey, KeyState, LOCKED};
-use super::table::{NewState, NewWord, ShardGuard};
 use crate::algorithm::saved::RestoreTime;
 use crate::algorithm::{Debt, Origin};
 use crate::clock::Clock;
@@ -30,7 +30,7 @@ pub enum Access {
     /// A decision, or its probe. Without a supplied policy, it returns the key to the default.
     Request { permits: u64 },
     /// A settlement or a pause. Without a supplied policy, it leaves a key that is in use its own,
-    /// and gives any other `plan`.
+    /// and gives any other `plan`. If that is `PINNED_PLAN`, the supplied policy replaces a pinned one too.
     Adjustment { plan: Plan, lock_mode: LockMode },
 }
 
@@ -64,7 +64,7 @@ where
     #[inline(always)]
     pub(super) fn accepts_state(&self, state: &KeyState<P>, plan: Plan, time: ReadTime) -> bool {
         let own_plan = state.get_plan();
-        own_plan == PINNED_PLAN
+        own_plan == PINNED_PLAN && plan != PINNED_PLAN
             || match &self.policy {
                 Some(policy) => own_plan != DEFAULT_PLAN && state.has_policy(policy, time),
                 None => own_plan == plan,

@@ -4,6 +4,7 @@ mod controls;
 mod decision;
 mod entry;
 mod eviction;
+mod guard;
 mod handle;
 mod hasher;
 mod ledgers;
@@ -138,9 +139,10 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
         let key_bytes = if std::mem::needs_drop::<K>() { 32 } else { 0 };
         let fitting_keys = max_bytes / (slot_bytes + entry_bytes + key_bytes);
         // The rest is for the overflow cells, the shards' locks, and a table that is being rebuilt.
+        let rebuild_bytes = (max_bytes / 50).max((max_bytes / 8).min(64 << 10));
         Budget {
             max_keys: max_keys.unwrap_or(usize::MAX).min(fitting_keys),
-            max_bytes: (max_bytes - max_bytes / 50 - max_bytes / eviction::OVERFLOW_SHARE_DIVISOR)
+            max_bytes: (max_bytes - rebuild_bytes - max_bytes / eviction::OVERFLOW_SHARE_DIVISOR)
                 as u64,
         }
     }

@@ -5,15 +5,18 @@ use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::guard::{NewState, ShardGuard};
 use super::hasher::estimate_heap_bytes;
 use super::memory::Slots;
 use super::plans::DEFAULT_PLAN;
 use super::shard::{DefaultPolicy, ShardTable, move_word};
 use super::state::KeyState;
-use super::table::{NewState, ShardGuard};
 use crate::algorithm::InlineAlgorithm;
 use crate::policy::Policy;
 use crate::store::ReadTime;
+
+/// The changes of the default, which no eviction frees, take about this share of the budget at most.
+const CHANGES_SHARE_DIVISOR: usize = 8;
 
 /// What a new table differs in, besides its size.
 #[derive(Clone, Copy)]
@@ -195,8 +198,10 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             _ => 0,
         };
         let max_word = max_word.saturating_add(elapsed);
+        let shard_bytes = self.owner.get_budget().max_bytes as usize / self.owner.shards.len();
         self.change_records(|shard| {
-            shard.record_default_change(&previous.policy, max_word, now, sequences)
+            shard.record_default_change(&previous.policy, max_word, now, sequences);
+            shard.ledger.shrink_changes(shard_bytes / CHANGES_SHARE_DIVISOR);
         });
         let Some(table) = self.table.clone() else { return };
         for (_, _, state) in table.iter_states(&self.owner.plans) {

@@ -253,6 +253,15 @@ impl<K, P: Policy> Shard<K, P> {
         }
     }
 
+    /// Frees what no grant depends on any more.
+    pub fn drop_expired_records(&mut self, now: u64) {
+        self.key_ledgers.drop_expired(now);
+        match self.default.policy.as_inline() {
+            Some(InlineAlgorithm::Bucket(gcra)) if !self.ledger.has_refilled(gcra, now) => {}
+            _ => self.ledger.shrink_changes(0),
+        }
+    }
+
     /// The memory that the shard takes besides its table and keys.
     pub fn get_record_bytes(&self) -> u64 {
         (size_of::<Self>()

@@ -156,17 +156,23 @@ impl<P: SinglePolicy> Generations<P> {
         operation(self.load_newest().as_deref().unwrap_or(&self.first))
     }
 
-    /// If the newest generation is larger than the first, evicts and frees it, and returns a copy. The
+    /// If the newest generation is larger than the first, evicts it, and returns it or a copy. The
     /// caller holds the settlement lock.
     pub fn take_grown_generation(&self, now: u64) -> Option<Generation<P>> {
         let get_bytes = |current: &Generation<P>| P::Algorithm::get_heap_bytes(&current.state);
         let newest =
             self.load_newest().filter(|newest| get_bytes(newest) > get_bytes(&self.first))?;
-        let (algorithm, word) = (newest.policy.get_algorithm(), newest.word.retire_state());
+        let word = newest.word.retire_state();
         self.successors.get()?.store_link(&(None, None));
-        let (word, state) =
-            algorithm.migrate_state(&newest.state, word, now, algorithm, Edit::None);
-        Some(Generation::new(newest.policy, word, state))
+        let generation =
+            Arc::try_unwrap(newest).map(|own| Generation::new(own.policy, word, own.state));
+        // A racing call may still write to the pool.
+        Some(generation.unwrap_or_else(|shared| {
+            let algorithm = shared.policy.get_algorithm();
+            let (word, state) =
+                algorithm.migrate_state(&shared.state, word, now, algorithm, Edit::None);
+            Generation::new(shared.policy, word, state)
+        }))
     }
 
     /// Runs `operation` on the generation in force, following migrations.

@@ -73,6 +73,8 @@ fn recovered_key_is_unknown_key() {
     table.select_key(&1).set_policy(daily);
     table.set_policy(daily);
     assert_eq!([1, 2].map(|key| table.available(&key)), [1_000; 2]);
+    table.select_key(&1).set_policy(TokenBucket::new(Rate::per_day(5_000)));
+    assert_eq!(table.available(&1), 5_000);
 }
 
 #[test]
@@ -200,7 +202,7 @@ fn keys_on_plans_and_settled_keys_are_words() {
     assert!((694..=695).contains(&(table.available(&7) - expected)));
 }
 
-/// Other keys only fill the table, so the key's sequence numbers are in the order of a limiter's.
+/// The other keys share its shard, and so its sequence numbers.
 #[test]
 fn key_settles_grants_in_any_order_as_limiter_does() {
     fn check_policy<P: Policy>(create_policy: fn(Rate) -> P, seed: u64) {
@@ -218,7 +220,11 @@ fn key_settles_grants_in_any_order_as_limiter_does() {
                     let policy = create_policy(Rate::per_hour(random.u64(2..4) * 1_000));
                     (table.set_policy(policy), limiter.set_policy(policy)).0
                 }
-                1..20 => _ = table.try_acquire(&step),
+                1..20 => {
+                    let [older, _] =
+                        [2, 2].map(|permits| table.try_acquire_n(&step, permits).unwrap());
+                    table.refund(&step, older);
+                }
                 20..90 if !open.is_empty() => {
                     let (grant, expected) = open.swap_remove(random.usize(..open.len()));
                     let actual_permits = random.u64(..6);
@@ -301,6 +307,23 @@ fn budget_holds_under_every_operation() {
     check_policy(TokenBucket::new);
     check_policy(SlidingWindow::new);
     check_policy(|rate| (TokenBucket::new(rate), SlidingWindow::new(rate)));
+}
+
+#[test]
+fn changes_of_default_leave_room_for_keys_and_are_freed() {
+    const MAX_BYTES: usize = 256 << 10;
+    let create_hourly = |count| TokenBucket::new(Rate::per_hour(count));
+    let (before, (table, clock)) = (HEAP.get().1, create_table(create_hourly(100)));
+    let (table, measure_bytes) =
+        (table.with_max_bytes(MAX_BYTES), || (HEAP.get().1 - before) as usize);
+    for count in 101..140 {
+        assert!((0..2_000).all(|key| table.try_acquire(&key).is_ok()));
+        table.set_policy(create_hourly(count));
+        assert!(measure_bytes() <= MAX_BYTES && table.overflow_count() == 0, "{count}");
+    }
+    clock.advance(2 * HOUR);
+    sweep_table(&table, &clock);
+    assert!(measure_bytes() < MAX_BYTES / 8, "{}", measure_bytes());
 }
 
 /// Runs a hook the next time that it is hashed or cloned.

@@ -32,16 +32,26 @@ struct ReferenceKey {
 }
 
 impl ReferenceKey {
+    fn has_recovered(&self) -> bool {
+        self.held_until <= self.clock.now_nanos() && self.limiter.get_status().reset_after.is_zero()
+    }
+
     fn is_unknown(&self) -> bool {
-        self.source != Source::Pinned
-            && self.held_until <= self.clock.now_nanos()
-            && self.limiter.get_status().reset_after.is_zero()
+        self.source != Source::Pinned && self.has_recovered()
+    }
+
+    /// Before a change of the key's own policy.
+    fn hold_debt(&mut self, policy: AnyPolicy) {
+        if policy != self.limiter.get_policy() {
+            let reset_after = self.limiter.get_status().reset_after.as_nanos() as u64;
+            self.held_until = self.held_until.max(self.clock.now_nanos() + reset_after);
+        }
     }
 
     fn change_policy(&mut self, policy: AnyPolicy, source: Source) {
         let is_changed = (policy, source) != (self.limiter.get_policy(), self.source);
-        self.is_converted = !self.is_unknown() && (self.is_converted || is_changed);
-        if self.is_unknown() && is_changed {
+        self.is_converted = !self.has_recovered() && (self.is_converted || is_changed);
+        if self.has_recovered() && is_changed {
             (self.limiter, self.generation) =
                 (Limiter::with_clock(policy, self.clock.clone()), self.generation + 1);
         }
@@ -52,12 +62,7 @@ impl ReferenceKey {
     /// Gives the key the policy that a request gets.
     fn select_policy(&mut self, supplied: Option<AnyPolicy>, default: AnyPolicy) {
         if self.source != Source::Pinned {
-            if supplied.unwrap_or(default) != self.limiter.get_policy() {
-                self.held_until = self.held_until.max(
-                    self.clock.now_nanos()
-                        + self.limiter.get_status().reset_after.as_nanos() as u64,
-                );
-            }
+            self.hold_debt(supplied.unwrap_or(default));
             self.change_policy(
                 supplied.unwrap_or(default),
                 if supplied.is_some() { Source::Supplied } else { Source::Default },
@@ -93,7 +98,7 @@ pub fn check_plans(choices: &mut Choices<'_>) {
         is_converted: false,
     };
     let mut references = [default; KEY_COUNT].map(create_key);
-    let mut open = Vec::<(usize, u64, Grant, Grant)>::new();
+    let mut open = Vec::<(usize, u64, AnyPolicy, Grant, Grant)>::new();
     let mut history = Vec::new();
     while !choices.0.is_empty() {
         let elapsed = choices.choose_from(&[0, 0, 0, 0, 100, 100, 1_500, 1_500, 4_000, 12_000]);
@@ -126,6 +131,7 @@ pub fn check_plans(choices: &mut Choices<'_>) {
             1 => {
                 let policy = choose_policy(choices);
                 handle.set_policy(policy);
+                reference.hold_debt(policy);
                 reference.change_policy(policy, Source::Pinned);
             }
             2 | 3 => {
@@ -151,7 +157,7 @@ pub fn check_plans(choices: &mut Choices<'_>) {
             8..=15 if !open.is_empty() => {
                 let index =
                     open.len() - 1 - choices.choose_below(open.len().min(3) as u64) as usize;
-                let (key, generation, grant, reference_grant) = open.remove(index);
+                let (key, generation, policy, grant, reference_grant) = open.remove(index);
                 let (reference, actual_permits) =
                     (&mut references[key], choices.choose_below(grant.get_permits() + 3));
                 let overrun = actual_permits.saturating_sub(grant.get_permits());
@@ -159,20 +165,21 @@ pub fn check_plans(choices: &mut Choices<'_>) {
                 if overrun > 0 && (generation != reference.generation || reference.is_unknown()) {
                     continue;
                 }
+                // A key that has been evicted is charged under its grant's policy.
+                reference.is_converted |= overrun > 0 && policy != reference.limiter.get_policy();
                 history.push((0, key, actual_permits, None, grant.get_permits()));
                 table.select_key(&key).settle_grant(grant, actual_permits);
                 reference.limiter.settle_grant(reference_grant, actual_permits);
-                // After the refund of an older grant, a bucket's bound depends on other keys' sequence numbers.
-                if open[index..].iter().any(|(open_key, ..)| *open_key == key) {
-                    open.retain(|(open_key, ..)| *open_key != key);
-                }
             }
             16 | 17 => {
                 reference.select_policy(supplied, default);
                 let granted = handle.try_acquire_up_to(20);
                 let expected =
                     reference.limiter.try_acquire_up_to(if is_exact { 20 } else { granted });
-                assert!(granted == expected || !is_exact && reference.is_converted, "{history:?}");
+                assert!(
+                    granted == expected || !is_exact && reference.is_converted,
+                    "{granted}, not {expected}: {history:?}"
+                );
             }
             _ => {
                 reference.select_policy(supplied, default);
@@ -195,7 +202,13 @@ pub fn check_plans(choices: &mut Choices<'_>) {
                     "{result:?}, not {expected:?}: {history:?}"
                 );
                 if let (Ok(grant), Ok(expected)) = (result, expected) {
-                    open.push((key, reference.generation, grant, expected));
+                    open.push((
+                        key,
+                        reference.generation,
+                        reference.limiter.get_policy(),
+                        grant,
+                        expected,
+                    ));
                 }
             }
         }
