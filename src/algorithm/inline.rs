@@ -24,7 +24,7 @@ macro_rules! dispatch {
 }
 
 impl InlineAlgorithm<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn create_word(self, now: u64, origin: Origin) -> u64 {
         dispatch!(self, |algorithm| algorithm.create_state(now, origin).0)
     }

@@ -84,13 +84,13 @@ where
             debts.map(|debt| Debt { repaid_at: now.saturating_add(debt.repaid_at), ..debt });
         if shard.find_slot(self.hash, self.key).is_none() {
             let policy = self.policy.unwrap_or(shard.default.policy);
-            let origins = Debts { members, paused_until: 0 }.to_origins();
+            let debts = Debts { members, paused_until: 0 };
             let entry = shard.create_entry(
                 (self.hash, self.key),
                 &policy,
                 shard.select_plan(self.policy.as_ref()),
                 now,
-                origins,
+                debts.to_origins(),
             );
             entry.store.extend_pause(now.saturating_add(paused_for));
             shard.insert_key(self.hash, self.key.to_owned(), NewState::Boxed(Arc::new(entry)), now);

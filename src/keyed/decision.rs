@@ -165,9 +165,10 @@ where
         }
         let last_time = Cell::new(request.as_of.unwrap_or(0));
         let time = self.record_time(&last_time);
-        let reserve = |state: KeyState<P>, created_at: Option<u64>| {
+        let request = &request;
+        let reserve = move |state: KeyState<P>, created_at: Option<u64>| {
             // The debts that a new key starts from bound its use from then on, and not earlier.
-            let request = Request { as_of: created_at.or(request.as_of), ..request };
+            let request = Request { as_of: created_at.or(request.as_of), ..*request };
             Ok(match state {
                 KeyState::Inline(key) => (key
                     .algorithm

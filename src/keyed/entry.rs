@@ -23,7 +23,7 @@ impl Debts {
 
     /// The origin of each member.
     #[inline]
-    pub fn to_origins(self) -> impl Fn(usize) -> Origin<'static> {
+    pub fn to_origins(&self) -> impl Fn(usize) -> Origin<'static> {
         move |index| Origin::Key(self.members[index])
     }
 
@@ -189,6 +189,24 @@ impl<P: Policy> KeyEntry<P> {
             *debt = member.get_debt(now).merge_with(self.get_earlier_debt(), now);
         }
         debts
+    }
+
+    /// As [`KeyState::evict_unused`](super::state::KeyState::evict_unused).
+    pub fn evict_unused(
+        &self,
+        [time, now]: [u64; 2],
+        max_pause_end: u64,
+        lock_mode: LockMode,
+    ) -> Option<u64> {
+        // Checked first too, so that no decision meets a key in use retired.
+        if self.store.get_pause_end() > max_pause_end || !self.is_unused(time, now) {
+            return None;
+        }
+        let is_unused = |debts: &Debts| {
+            debts.paused_until <= max_pause_end
+                && debts.members.iter().all(|debt| debt.repaid_at <= time)
+        };
+        Some(self.evict_members(now, lock_mode, is_unused)?.paused_until)
     }
 
     /// Retires every member, and returns their last debts. If `is_evictable` rejects those, or a lock

@@ -156,21 +156,33 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
                 .evict_members(now, LockMode::Wait, |_| true)
                 .expect("nothing stops the eviction"),
         };
-        self.unlink_slot(table, index);
+        self.unlink_slots(table, [index]);
         debts
     }
 
-    /// Removes a key whose state has been retired.
+    /// Removes keys whose states have been retired, and returns how many.
     #[inline]
-    pub fn unlink_slot(&mut self, table: &ShardTable<K, P>, index: usize) {
-        self.record_removal(table.get_plan(index), table.get_entry(index).map(|entry| &**entry));
-        if self.key_ledgers.get_ledger(index).is_some() {
-            self.change_records(|shard| shard.key_ledgers.take_ledger(index));
-            self.has_foreign_grants = true;
-        }
-        table.slots.open_writer().remove_key(index);
-        self.key_count -= 1;
-        self.owner.usage.key_count.fetch_sub(1, Relaxed);
+    pub fn unlink_slots(
+        &mut self,
+        table: &ShardTable<K, P>,
+        indices: impl IntoIterator<Item = usize>,
+    ) -> usize {
+        let (mut writer, mut count) = (table.slots.open_writer(), 0);
+        indices.into_iter().for_each(|index| {
+            self.record_removal(
+                table.get_plan(index),
+                table.get_entry(index).map(|entry| &**entry),
+            );
+            if self.key_ledgers.get_ledger(index).is_some() {
+                self.change_records(|shard| shard.key_ledgers.take_ledger(index));
+                self.has_foreign_grants = true;
+            }
+            writer.remove_key(index);
+            count += 1;
+        });
+        self.key_count -= count;
+        self.owner.usage.key_count.fetch_sub(count as u64, Relaxed);
+        count
     }
 
     /// Keeps the key's next state from refunding grants that it would misread.
@@ -182,35 +194,34 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         }
     }
 
-    /// Evicts the key if it had recovered by `time`, unless it is charged meanwhile.
+    /// Evicts those of `states` that had recovered by `time` and are not charged meanwhile, and returns how many.
     #[inline]
-    pub fn evict_if_recovered(
+    pub fn evict_states<'a>(
         &mut self,
         table: &ShardTable<K, P>,
-        index: usize,
-        state: KeyState<P>,
+        states: impl IntoIterator<Item = (usize, KeyState<'a, P>)>,
         [time, now]: [u64; 2],
         lock_mode: LockMode,
-    ) -> bool {
-        let is_evicted = state.get_plan() != PINNED_PLAN
-            && state.has_recovered(time, now)
-            && state.evict_unused([time, now], time, lock_mode).is_some();
-        if is_evicted {
+    ) -> usize {
+        let indices = states.into_iter().filter_map(
+            #[inline(always)]
+            move |(index, state)| match state.get_plan() {
+                PINNED_PLAN => None,
+                _ => state.evict_unused([time, now], time, lock_mode).map(|_| index),
+            },
+        );
+        let count = self.unlink_slots(table, indices);
+        if count > 0 {
             self.evicted_until = self.evicted_until.max(time);
-            self.unlink_slot(table, index);
         }
-        is_evicted
+        count
     }
 
-    /// Evicts the keys that had recovered by `time`, and returns how many.
+    /// As `evict_states`, for every key.
     pub fn evict_recovered(&mut self, time: u64, now: u64, lock_mode: LockMode) -> usize {
         let Some(table) = self.table.clone() else { return 0 };
-        let states = table.iter_states(&self.owner.plans);
-        states
-            .map(|(index, _, state)| {
-                usize::from(self.evict_if_recovered(&table, index, state, [time, now], lock_mode))
-            })
-            .sum()
+        let states = table.iter_states(&self.owner.plans).map(|(index, _, state)| (index, state));
+        self.evict_states(&table, states, [time, now], lock_mode)
     }
 
     /// Evicts a share of the shard's keys, and returns whether there were any to evict.

@@ -227,16 +227,21 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
         let shard = &mut **self;
         let table = shard.table.as_deref().expect("`claim_capacity` has created the table");
         let previous_bytes = table.get_bytes();
-        table.slots.open_writer().insert_key(hash, key, |index| match state {
-            NewState::Inline(NewWord { value, plan, min_sequence }) => {
-                table.set_label(index, plan, min_sequence);
-                table.slots.get_word(index).restore_state(value);
-            }
-            NewState::Boxed(entry) => {
-                table.set_entry(index, entry);
-                table.slots.get_word(index).retire_state();
-            }
-        });
+        table.slots.open_writer().insert_key(
+            hash,
+            key,
+            #[inline(always)]
+            |index| match state {
+                NewState::Inline(NewWord { value, plan, min_sequence }) => {
+                    table.set_label(index, plan, min_sequence);
+                    table.slots.get_word(index).restore_state(value);
+                }
+                NewState::Boxed(entry) => {
+                    table.set_entry(index, entry);
+                    table.slots.get_word(index).retire_state();
+                }
+            },
+        );
         let total_bytes = shard.bytes + bytes + table.get_bytes() - previous_bytes;
         (shard.key_count, shard.used_slot_count) = (shard.key_count + 1, shard.used_slot_count + 1);
         self.set_bytes(total_bytes);

@@ -126,7 +126,7 @@ where
             Ok(entry.store.set_policy(&policy.bind_timeline(&self.limiter.timeline), &time)?)
         };
         let access = Access::Adjustment { plan: PINNED_PLAN, lock_mode: LockMode::Wait };
-        handle.run_locked(handle.lock_shard(), access, &time, pin_policy);
+        handle.run_locked(&mut handle.lock_shard(), access, &time, pin_policy);
     }
 }
 

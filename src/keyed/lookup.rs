@@ -10,13 +10,13 @@ use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
 use super::KeyHandle;
-use super::entry::{Debts, KeyEntry};
+use super::entry::KeyEntry;
 use super::guard::{NewState, NewWord, ShardGuard};
 use super::plans::{DEFAULT_PLAN, PINNED_PLAN, Plan};
 use super::shard::ShardTable;
 use super::state::{InlineKey, KeyState, LOCKED};
+use crate::algorithm::Origin;
 use crate::algorithm::saved::RestoreTime;
-use crate::algorithm::{Debt, Origin};
 use crate::clock::Clock;
 use crate::policy::Policy;
 use crate::state::{AtomicState, UpdateError};
@@ -142,7 +142,7 @@ where
             return result;
         };
         if result.is_none() {
-            return Some(self.run_locked(shard, access, time, operation));
+            return Some(self.run_locked(&mut shard, access, time, operation));
         }
         if let Some((table, index)) = shard.find_slot(self.hash, self.key) {
             let now = time();
@@ -159,7 +159,7 @@ where
     #[inline(never)]
     pub(super) fn run_locked<T>(
         &self,
-        mut shard: ShardGuard<'_, K, P, S>,
+        shard: &mut ShardGuard<'_, K, P, S>,
         access: Access,
         time: ReadTime,
         operation: impl Operation<P, T>,
@@ -180,7 +180,7 @@ where
                     if let Some(pause_end) =
                         state.evict_unused([now, now], u64::MAX, LockMode::Wait)
                     {
-                        shard.unlink_slot(&table, index);
+                        shard.unlink_slots(&table, [index]);
                         paused_until = pause_end;
                     }
                     continue;
@@ -194,13 +194,13 @@ where
                     operation(KeyState::Entry(&entry), None)
                 }
                 (PolicyChange::None, _) => operation(state, None)
-                    .or_else(|_| self.run_on_word(&mut shard, &table, index, time, &operation)),
+                    .or_else(|_| self.run_on_word(shard, &table, index, time, &operation)),
             };
             shard.recount_slot(&table, index, now);
             return result.expect(LOCKED);
         }
         let now = time();
-        let (result, state) = self.run_on_new_key(&shard, access, [now, paused_until], operation);
+        let (result, state) = self.run_on_new_key(shard, access, [now, paused_until], operation);
         if let Some(state) = state {
             shard.insert_key(self.hash, self.key.to_owned(), state, now);
         }
@@ -304,9 +304,11 @@ where
                 .fits_now(permits, Some(now))
         {
             // A key that is refused is not inserted, so it would start from as many permits again.
-            let lift_cap =
-                |debt: Debt| Debt { permits: if debt.permits > 0 { u64::MAX } else { 0 }, ..debt };
-            debts = Debts { members: debts.members.map(lift_cap), ..debts };
+            debts
+                .members
+                .iter_mut()
+                .filter(|debt| debt.permits > 0)
+                .for_each(|debt| debt.permits = u64::MAX);
         }
         if matches!(access, Access::Request { .. })
             && debts.paused_until <= now

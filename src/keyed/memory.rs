@@ -345,7 +345,7 @@ pub struct SlotWriter<'a, K>(&'a Slots<K>);
 impl<K> SlotWriter<'_, K> {
     /// `prepare_slot` runs with the slot's index before readers can find the key. The table must
     /// be below its capacity.
-    #[inline]
+    #[inline(always)]
     pub fn insert_key(&mut self, hash: u64, key: K, prepare_slot: impl FnOnce(usize)) {
         let Slots { groups, slots, .. } = self.0;
         let mask = groups.len() - 1;

@@ -62,7 +62,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             return false;
         };
         self.count_entry_bytes(entry);
-        self.unlink_slot(table, index);
+        self.unlink_slots(table, [index]);
         self.insert_key(hash, key, NewState::Boxed(Arc::new(next)), now);
         if self.has_many_removed_keys() {
             self.rebuild_table(self.key_count);

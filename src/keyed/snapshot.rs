@@ -370,7 +370,7 @@ impl<P: Policy> KeyRestore<'_, P> {
             }
             state => {
                 if !has_saved_policy
-                    && shard.evict_if_recovered(&table, index, state, [now, now], LockMode::Wait)
+                    && shard.evict_states(&table, [(index, state)], [now, now], LockMode::Wait) > 0
                 {
                     return Some(Debts::default());
                 }

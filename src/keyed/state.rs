@@ -123,7 +123,7 @@ impl<P: Policy> KeyState<'_, P> {
 
     /// Retires the state if it has been as good as unused since `time`, and is not charged meanwhile.
     /// Returns the end of its pause, which must not be after `max_pause_end`.
-    #[inline]
+    #[inline(always)]
     pub fn evict_unused(
         self,
         [time, now]: [u64; 2],
@@ -135,13 +135,7 @@ impl<P: Policy> KeyState<'_, P> {
                 let is_unused = key.observed.get_value() <= key.algorithm.get_position(time);
                 (is_unused && key.observed.retire_if_unchanged().is_ok()).then_some(0)
             }
-            Self::Entry(entry) => {
-                let is_unused = |debts: &Debts| {
-                    debts.paused_until <= max_pause_end
-                        && debts.members.iter().all(|debt| debt.repaid_at <= time)
-                };
-                Some(entry.evict_members(now, lock_mode, is_unused)?.paused_until)
-            }
+            Self::Entry(entry) => entry.evict_unused([time, now], max_pause_end, lock_mode),
         }
     }
 

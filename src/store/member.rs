@@ -51,6 +51,7 @@ pub enum LockMode {
 }
 
 impl LockMode {
+    #[inline]
     pub(crate) fn lock_mutex<T>(self, mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
         match self {
             Self::Wait => Some(lock_mutex(mutex)),
