@@ -34,7 +34,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
         self.table.next_sweep_at.store(u64::MAX, Relaxed);
         let (hash, now) = (self.table.compute_hash(&key), self.timeline.read_time());
         let mut shard = self.table.lock_shard(self.table.get_shard_index(hash));
-        let state = shard.create_state((hash, &key), None, now, Debts::default().to_origins());
+        let state = shard.create_state((hash, &key), None, now, Debts::default().get_origins());
         shard.insert_key(hash, key, state, now);
     }
 
@@ -90,7 +90,7 @@ where
                 &policy,
                 shard.select_plan(self.policy.as_ref()),
                 now,
-                debts.to_origins(),
+                debts.get_origins(),
             );
             entry.store.extend_pause(now.saturating_add(paused_for));
             shard.insert_key(self.hash, self.key.to_owned(), NewState::Boxed(Arc::new(entry)), now);

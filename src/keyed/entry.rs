@@ -23,7 +23,7 @@ impl Debts {
 
     /// The origin of each member.
     #[inline]
-    pub fn to_origins(&self) -> impl Fn(usize) -> Origin<'static> {
+    pub fn get_origins(&self) -> impl Fn(usize) -> Origin<'static> {
         move |index| Origin::Key(self.members[index])
     }
 

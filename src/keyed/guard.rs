@@ -139,7 +139,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
             policy,
             plan,
             0,
-            Debts::default().to_origins(),
+            Debts::default().get_origins(),
             self.owner.get_state_id(hash),
             self.sequence,
         );

@@ -299,7 +299,7 @@ where
         debts.paused_until = debts.paused_until.max(paused_until);
         if let Access::Request { permits } = access
             && debts.get_repayment_time() > now
-            && !KeyEntry::new(policy, plan, now, debts.to_origins(), 1, 0)
+            && !KeyEntry::new(policy, plan, now, debts.get_origins(), 1, 0)
                 .store
                 .fits_now(permits, Some(now))
         {
@@ -324,7 +324,7 @@ where
             return (result, (value != new_word.value).then_some(state));
         }
         let entry =
-            shard.create_entry((self.hash, self.key), policy, plan, now, debts.to_origins());
+            shard.create_entry((self.hash, self.key), policy, plan, now, debts.get_origins());
         entry.store.extend_pause(if debts.paused_until > now { debts.paused_until } else { 0 });
         let (initial_debts, result) =
             (entry.get_debts(now), operation(KeyState::Entry(&entry), Some(now)).expect(LOCKED));

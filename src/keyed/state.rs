@@ -148,7 +148,7 @@ impl<P: Policy> KeyState<'_, P> {
                     *policy,
                     *plan,
                     0,
-                    Debts::default().to_origins(),
+                    Debts::default().get_origins(),
                     state_id,
                     *sequence,
                 );
