@@ -201,8 +201,11 @@ pub fn prefetch_group<T>(by_slot: &[T], hash: u64) {
 
 #[inline(always)]
 fn prefetch_slots<T>(by_slot: &[T], start: usize) {
-    for offset in [0, GROUP_SIZE / 2, GROUP_SIZE - 1] {
-        prefetch_address(by_slot.as_ptr().wrapping_add(start + offset).cast());
+    let (address, length) =
+        (by_slot.as_ptr().wrapping_add(start).cast::<i8>(), GROUP_SIZE * size_of::<T>());
+    // A group fills from its start, so the last lines of a large one are seldom read.
+    for offset in [0, 64, 128].into_iter().filter(|offset| *offset < length + 64) {
+        prefetch_address(address.wrapping_add(offset.min(length - 1)));
     }
 }
 

@@ -19,8 +19,9 @@ use crate::state::UpdateError;
 use crate::store::{LockMode, create_state_id};
 use crate::sync::{AtomicU64, Mutex, lock_mutex, run_cold};
 
-/// Enough that rebuilding one shard of a full default table takes well under a millisecond.
-const MAX_SHARD_COUNT: usize = if cfg!(atomic_limiter_loom) { 1 } else { 512 };
+/// More would shorten a rebuild, but their tables would not stay in the cache: with 512, a decision
+/// on one of 10,000 keys took a tenth longer.
+const MAX_SHARD_COUNT: usize = if cfg!(atomic_limiter_loom) { 1 } else { 128 };
 const MIN_KEYS_PER_SHARD: usize = 128;
 
 #[derive(Clone, Copy)]

@@ -60,10 +60,11 @@ fn idle_keys_are_freed_at_one_call_a_second() {
     assert!((0..KEY_COUNT).all(|key| limiter.try_acquire(&key).is_ok()));
     let flooded_bytes = HEAP.get().1 - start;
     assert!(flooded_bytes <= 40 * KEY_COUNT as isize, "{flooded_bytes} bytes");
-    for _ in 0..600 {
+    // Each call evicts one of the 128 shards at most.
+    for _ in 0..180 {
         clock.advance(millis(1_000));
         let previous_length = limiter.len();
-        assert!(limiter.try_acquire(&0).is_ok() && limiter.len() + 3_000 >= previous_length);
+        assert!(limiter.try_acquire(&0).is_ok() && limiter.len() + 8_500 >= previous_length);
     }
     assert_eq!(limiter.len(), 1);
     assert!(HEAP.get().1 - start < flooded_bytes / 100, "{} bytes", HEAP.get().1 - start);
