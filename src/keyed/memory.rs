@@ -204,7 +204,7 @@ fn prefetch_slots<T>(by_slot: &[T], start: usize) {
     let (address, length) =
         (by_slot.as_ptr().wrapping_add(start).cast::<i8>(), GROUP_SIZE * size_of::<T>());
     // A group fills from its start, so the last lines of a large one are seldom read.
-    for offset in [0, 64, 128].into_iter().filter(|offset| *offset < length + 64) {
+    for offset in [0, 64, 128] {
         prefetch_address(address.wrapping_add(offset.min(length - 1)));
     }
 }
