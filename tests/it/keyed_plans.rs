@@ -210,13 +210,16 @@ fn key_settles_grants_in_any_order_as_limiter_does() {
         let (table, clock) = create_table(create_policy(Rate::per_hour(2_000)));
         let table = table.with_max_keys(200);
         let limiter = Limiter::with_clock(table.get_policy(), clock.clone());
-        // It keeps the key from recovering.
-        assert!(table.try_acquire_n(&0, 500).is_ok() && limiter.try_acquire_n(500).is_ok());
+        // A key that has recovered would restart under a new default. Without that backlog, the
+        // bound on a refund matters.
+        let has_changes = seed.is_multiple_of(2);
+        let backlog = if has_changes { 500 } else { 0 };
+        assert!(table.try_acquire_n(&0, backlog).is_ok() && limiter.try_acquire_n(backlog).is_ok());
         let mut open = Vec::new();
         for step in 1..600 {
-            clock.advance(millis(random.u64(..3) * 400));
+            clock.advance(millis(random.u64(..3) * if has_changes { 400 } else { 3_000 }));
             match random.u8(..200) {
-                0 if seed.is_multiple_of(2) => {
+                0 if has_changes => {
                     let policy = create_policy(Rate::per_hour(random.u64(2..4) * 1_000));
                     (table.set_policy(policy), limiter.set_policy(policy)).0
                 }
@@ -226,7 +229,8 @@ fn key_settles_grants_in_any_order_as_limiter_does() {
                     table.refund(&step, older);
                 }
                 20..90 if !open.is_empty() => {
-                    let (grant, expected) = open.swap_remove(random.usize(..open.len()));
+                    let (grant, expected) =
+                        open.remove(random.usize(open.len().saturating_sub(5)..open.len()));
                     let actual_permits = random.u64(..6);
                     table.select_key(&0).settle_grant(grant, actual_permits);
                     limiter.settle_grant(expected, actual_permits);
@@ -235,7 +239,11 @@ fn key_settles_grants_in_any_order_as_limiter_does() {
                     open.extend(table.try_acquire_n(&0, 4).ok().zip(limiter.try_acquire_n(4).ok()))
                 }
             }
-            assert_eq!(table.available(&0), limiter.available(), "seed {seed}, step {step}");
+            assert_eq!(
+                table.select_key(&0).get_status(),
+                limiter.get_status(),
+                "seed {seed}, step {step}"
+            );
         }
     }
     for seed in 0..40 {
@@ -251,9 +259,12 @@ fn window_that_grows_keeps_its_policy_and_grants_and_frees_its_old_pools() {
     let handle = table.select_key(&0);
     handle.set_policy(create_window(5_000));
     let (first, before) = (handle.try_acquire_n(1_000).unwrap(), HEAP.get().1);
-    assert!((0..4_000).all(|_| (clock.advance(millis(1)), handle.try_acquire()).1.is_ok()));
-    // A pool of 4,096 batches, and its credits.
-    assert!(HEAP.get().1 - before < 70_000, "{}", HEAP.get().1 - before);
+    for _ in 0..4_000 {
+        clock.advance(millis(1));
+        handle.try_acquire().unwrap();
+        // A pool of 4,096 batches, and its credits.
+        assert!(HEAP.get().1 - before < 70_000, "{}", HEAP.get().1 - before);
+    }
     assert_eq!((handle.available(), table.len()), (0, 1));
     handle.refund(first);
     assert_eq!(handle.with_policy(create_window(2)).available(), 1_000);
