@@ -191,24 +191,6 @@ impl<P: Policy> KeyEntry<P> {
         debts
     }
 
-    /// As [`KeyState::evict_unused`](super::state::KeyState::evict_unused).
-    pub fn evict_unused(
-        &self,
-        [time, now]: [u64; 2],
-        max_pause_end: u64,
-        lock_mode: LockMode,
-    ) -> Option<u64> {
-        // Checked first too, so that no decision meets a key in use retired.
-        if self.store.get_pause_end() > max_pause_end || !self.is_unused(time, now) {
-            return None;
-        }
-        let is_unused = |debts: &Debts| {
-            debts.paused_until <= max_pause_end
-                && debts.members.iter().all(|debt| debt.repaid_at <= time)
-        };
-        Some(self.evict_members(now, lock_mode, is_unused)?.paused_until)
-    }
-
     /// Retires every member, and returns their last debts. If `is_evictable` rejects those, or a lock
     /// is not free, nothing has changed; callers who met it retired are waiting for the shard's lock.
     pub fn evict_members(

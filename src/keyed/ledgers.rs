@@ -34,6 +34,7 @@ impl KeyLedgers {
 
     #[inline]
     pub fn take_ledger(&mut self, index: usize) -> Option<Box<BucketLedger>> {
+        // Cheaper than `remove` on an empty map, which a rebuild calls for every key.
         self.get_ledger(index)?;
         let ledger = self.ledgers.remove(&index)?;
         self.bytes -= measure_bytes(&ledger);

@@ -81,15 +81,12 @@ where
         if self.accepts_state(state, plan, time) || has_read_policy() {
             return PolicyChange::None;
         }
-        let now = time();
-        if state.has_recovered(now, now) {
+        let (now, needs_policy) =
+            (time(), self.policy.is_some() || matches!(access, Access::Request { .. }));
+        if (needs_policy || state.get_pause_end() <= now) && state.is_unused(now, now) {
             PolicyChange::Restart
-        } else if self.policy.is_some() || matches!(access, Access::Request { .. }) {
-            if matches!(state, KeyState::Entry(entry) if entry.is_unused(now, now)) {
-                PolicyChange::Restart
-            } else {
-                PolicyChange::Convert
-            }
+        } else if needs_policy {
+            PolicyChange::Convert
         } else {
             PolicyChange::None
         }
@@ -172,7 +169,7 @@ where
             let (change, now) = (self.choose_change(&state, access, time), time());
             let result = match (change, access) {
                 (PolicyChange::Restart, Access::Read) => {
-                    paused_until = state.get_debts(now).paused_until;
+                    paused_until = state.get_pause_end();
                     break;
                 }
                 (PolicyChange::Restart, _) => {

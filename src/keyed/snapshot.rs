@@ -200,7 +200,7 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
             for (_, key, state) in table.iter_states(&self.table.plans) {
                 let (is_pinned, has_own_plan) =
                     (state.get_plan() == PINNED_PLAN, state.get_plan() != DEFAULT_PLAN);
-                if !is_pinned && state.has_recovered(now, now) {
+                if !is_pinned && state.get_pause_end() <= now && state.is_unused(now, now) {
                     continue;
                 }
                 let earlier_debt = if let KeyState::Entry(entry) = state {

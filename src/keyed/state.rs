@@ -103,12 +103,20 @@ impl<P: Policy> KeyState<'_, P> {
         }
     }
 
-    /// Whether it has been as good as unused since `time`.
-    #[inline]
-    pub fn has_recovered(&self, time: u64, now: u64) -> bool {
+    #[inline(always)]
+    pub fn get_pause_end(&self) -> u64 {
+        match self {
+            Self::Inline(_) => 0,
+            Self::Entry(entry) => entry.store.get_pause_end(),
+        }
+    }
+
+    /// Whether it has been as good as unused since `time`, whatever its pause.
+    #[inline(always)]
+    pub fn is_unused(&self, time: u64, now: u64) -> bool {
         match self {
             Self::Inline(key) => key.observed.get_value() <= key.algorithm.get_position(time),
-            Self::Entry(entry) => entry.store.get_pause_end() <= time && entry.is_unused(time, now),
+            Self::Entry(entry) => entry.is_unused(time, now),
         }
     }
 
@@ -130,12 +138,19 @@ impl<P: Policy> KeyState<'_, P> {
         max_pause_end: u64,
         lock_mode: LockMode,
     ) -> Option<u64> {
+        // An entry is checked twice, so that no decision meets a key in use retired.
+        if self.get_pause_end() > max_pause_end || !self.is_unused(time, now) {
+            return None;
+        }
+        let is_unused = |debts: &Debts| {
+            debts.paused_until <= max_pause_end
+                && debts.members.iter().all(|debt| debt.repaid_at <= time)
+        };
         match self {
-            Self::Inline(mut key) => {
-                let is_unused = key.observed.get_value() <= key.algorithm.get_position(time);
-                (is_unused && key.observed.retire_if_unchanged().is_ok()).then_some(0)
+            Self::Inline(mut key) => key.observed.retire_if_unchanged().is_ok().then_some(0),
+            Self::Entry(entry) => {
+                Some(entry.evict_members(now, lock_mode, is_unused)?.paused_until)
             }
-            Self::Entry(entry) => entry.evict_unused([time, now], max_pause_end, lock_mode),
         }
     }
 

@@ -199,6 +199,8 @@ impl<P: SinglePolicy> MemberStore<P> {
     /// Evicts a key's member whose window has grown, and returns one that has the larger pool inline.
     #[cfg(feature = "keyed")]
     pub fn take_grown_member(&self, now: u64) -> Option<Self> {
+        // After any other migration, a decision must not wait for the lock.
+        self.generations.load_grown()?;
         let settlements = &mut *lock_mutex(&self.settlements);
         Some(Self {
             generations: Generations::new(self.generations.take_grown_generation(now)?, false),

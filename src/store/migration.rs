@@ -156,12 +156,15 @@ impl<P: SinglePolicy> Generations<P> {
         operation(self.load_newest().as_deref().unwrap_or(&self.first))
     }
 
-    /// If the newest generation is larger than the first, evicts it, and returns it or a copy. The
-    /// caller holds the settlement lock.
-    pub fn take_grown_generation(&self, now: u64) -> Option<Generation<P>> {
+    /// The newest generation, if it is larger than the first.
+    pub fn load_grown(&self) -> Option<Successor<P>> {
         let get_bytes = |current: &Generation<P>| P::Algorithm::get_heap_bytes(&current.state);
-        let newest =
-            self.load_newest().filter(|newest| get_bytes(newest) > get_bytes(&self.first))?;
+        self.load_newest().filter(|newest| get_bytes(newest) > get_bytes(&self.first))
+    }
+
+    /// Evicts that generation, and returns it or a copy. The caller holds the settlement lock.
+    pub fn take_grown_generation(&self, now: u64) -> Option<Generation<P>> {
+        let newest = self.load_grown()?;
         let word = newest.word.retire_state();
         self.successors.get()?.store_link(&(None, None));
         let generation =
