@@ -99,23 +99,33 @@ fn stale_timestamp_keeps_overflow_debt() {
 
 #[test]
 fn racing_settlement_migrates_at_current_time() {
-    let (clock, limiter) = create_keyed(TokenBucket::new(Rate::per_hour(10)), 100);
-    clock.advance_nanos(86_400 * SECOND);
-    let foreign_grant = limiter.try_acquire(&2).unwrap();
-    limiter.reset(&2);
-    limiter.select_key(&1).charge_permits(10);
-    clock.advance_nanos(60 * SECOND);
-    let (racing, (sender, receiver)) = (limiter.clone(), mpsc::channel());
-    let migration_clock = clock.clone();
-    // Reading 4 is in the migration, after the word is retired. The refund's first reading after
-    // that shows that it has measured the entry.
-    clock.set_hook(4, move || {
-        migration_clock.set_hook(0, move || _ = sender.send(()));
-        std::thread::spawn(move || racing.refund(&1, foreign_grant));
-        receiver.recv_timeout(Duration::from_secs(60)).unwrap();
-    });
-    limiter.set_policy(TokenBucket::new(Rate::per_minute(10)));
-    assert_eq!(limiter.available(&1), 0);
+    /// Starts a refund at one reading of the clock in `set_policy`. False if there are fewer.
+    fn race_at_reading<P: Policy>([policy, next]: [P; 2], reading_index: usize) -> bool {
+        let (clock, limiter) = create_keyed(policy, 100);
+        clock.advance_nanos(86_400 * SECOND);
+        let foreign_grant = limiter.try_acquire(&2).unwrap();
+        limiter.reset(&2);
+        limiter.select_key(&1).charge_permits(10);
+        clock.advance_nanos(60 * SECOND);
+        let (racing, (thread_sender, thread_receiver)) = (limiter.clone(), mpsc::channel());
+        clock.set_hook(reading_index, move || {
+            let (sender, receiver) = mpsc::channel();
+            let refund = move || (racing.refund(&1, foreign_grant), sender.send(()));
+            thread_sender.send(std::thread::spawn(refund)).unwrap();
+            // It times out if the refund waits for a lock that `set_policy` holds.
+            let _ = receiver.recv_timeout(Duration::from_millis(20));
+        });
+        limiter.set_policy(next);
+        let Ok(thread) = thread_receiver.try_recv() else { return false };
+        let _ = thread.join().unwrap();
+        assert_eq!(limiter.available(&1), 0, "{policy:?} at reading {reading_index}");
+        true
+    }
+    let buckets = [Rate::per_hour(10), Rate::per_minute(10)].map(TokenBucket::new);
+    // A tuple's key is an entry, whose migration the refund can complete.
+    let tuples = buckets.map(|bucket| (bucket, TokenBucket::new(Rate::per_hour(1_000))));
+    assert!((0..).take_while(|index| race_at_reading(buckets, *index)).count() > 4);
+    assert!((0..).take_while(|index| race_at_reading(tuples, *index)).count() > 4);
 }
 
 #[test]
