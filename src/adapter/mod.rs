@@ -7,7 +7,7 @@
 //! | `ThrottleLayer` | `tower` | a request, or its cost |
 
 mod io;
-#[cfg(any(feature = "futures", feature = "tokio", feature = "tower"))]
+#[cfg(any(feature = "futures", feature = "tower"))]
 mod permit;
 #[cfg(feature = "futures")]
 mod sink;

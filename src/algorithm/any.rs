@@ -7,8 +7,8 @@ use super::saved::SavedState;
 use super::sliding_log::{Pool, SlidingLog};
 use super::warm_up::{WarmUp, WarmUpState};
 use super::{
-    Algorithm, Balance, Change, Charge, Debt, Decision, Edit, InlineAlgorithm, Ledger, Origin,
-    QuotaStatus, ReadyTime, Refund, RefundOutcome, Request, Times,
+    Algorithm, Balance, BurstKind, Change, Charge, Debt, Decision, Edit, InlineAlgorithm, Ledger,
+    Origin, QuotaStatus, ReadyTime, Refund, RefundOutcome, Request, Times,
 };
 use crate::clock::WallClock;
 use crate::rate::Rate;
@@ -206,6 +206,15 @@ impl Algorithm for AnyAlgorithm {
 
     fn get_status(&self, state: &AnyState, word: u64, now: u64) -> QuotaStatus {
         dispatch!(self, state, |algorithm, state| algorithm.get_status(state, word, now))
+    }
+
+    fn describe_burst(&self) -> (BurstKind, Rate) {
+        match self {
+            Self::Gcra(gcra) => gcra.describe_burst(),
+            Self::SlidingLog(log) => log.describe_burst(),
+            Self::WarmUp(warm_up) => warm_up.describe_burst(),
+            Self::FixedWindow(counter) => counter.describe_burst(),
+        }
     }
 
     fn get_debt(&self, state: &AnyState, word: u64, now: u64) -> Debt {

@@ -5,10 +5,11 @@ use super::ledger::BucketLedger;
 use super::saved::{SavedState, get_time_left};
 use super::scale::LAST_POSITION;
 use super::{
-    Algorithm, Balance, Change, Charge, Debt, Decision, Edit, OTHER_ALGORITHM, Origin, QuotaStatus,
-    ReadyTime, Refund, RefundOutcome, Request, Reservation, Times,
+    Algorithm, Balance, BurstKind, Change, Charge, Debt, Decision, Edit, OTHER_ALGORITHM, Origin,
+    QuotaStatus, ReadyTime, Refund, RefundOutcome, Request, Reservation, Times,
 };
 use crate::outcome::{Denied, NEVER};
+use crate::rate::Rate;
 use crate::state::{ObservedState, UpdateError};
 
 impl Gcra {
@@ -32,7 +33,7 @@ impl Gcra {
         let previous = observed.get_value();
         let mut start = previous.max(self.get_position(now));
         let own_time = self.compute_ready_time(start, request.permits, upfront_cost);
-        let ready_time = own_time.merge_with(ReadyTime::new(request.not_before));
+        let ready_time = request.restrict_ready_time(own_time);
         let (due, delay) = match ready_time.check_wait(now, request.max_wait) {
             Ok(delay) => (now + delay, delay),
             Err(denied) => return Ok(Err(denied)),
@@ -171,6 +172,10 @@ impl Algorithm for Gcra {
     #[inline]
     fn get_status(&self, _: &(), word: u64, now: u64) -> QuotaStatus {
         self.compute_status(word, now)
+    }
+
+    fn describe_burst(&self) -> (BurstKind, Rate) {
+        (if self.is_prepaid() { BurstKind::Bucket } else { BurstKind::Pacer }, self.rate)
     }
 
     fn get_debt(&self, _: &(), word: u64, now: u64) -> Debt {

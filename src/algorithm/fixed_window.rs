@@ -12,7 +12,7 @@ use alloc::vec::Vec;
 use super::saved::SavedState;
 use super::schedule::{END, Schedule};
 use super::{
-    Algorithm, Balance, Change, Charge, Debt, Decision, Edit, InlineAlgorithm, Ledger,
+    Algorithm, Balance, BurstKind, Change, Charge, Debt, Decision, Edit, InlineAlgorithm, Ledger,
     OTHER_ALGORITHM, Origin, QuotaStatus, ReadyTime, Refund, RefundOutcome, Request, Reservation,
     Times,
 };
@@ -367,6 +367,10 @@ impl Algorithm for WindowCounter {
         let remaining =
             if is_open { limit.saturating_sub(word.saturating_sub(position)) } else { 0 };
         QuotaStatus { now, limit, remaining, reset_at: self.get_reset_time(mapping, word) }
+    }
+
+    fn describe_burst(&self) -> (BurstKind, Rate) {
+        (BurstKind::Window, self.rate)
     }
 
     fn get_debt(&self, _: &(), word: u64, now: u64) -> Debt {

@@ -29,7 +29,7 @@ use saved::SavedState;
 
 use crate::clock::WallClock;
 use crate::outcome::{Denied, NEVER, Status, UNTIMED};
-use crate::rate::YEAR;
+use crate::rate::{Rate, YEAR};
 use crate::state::{ObservedState, UpdateError};
 
 /// Every timeline reaches at least this far. Past its end, a limiter stays closed.
@@ -53,6 +53,8 @@ pub struct Request {
     pub is_divisible: bool,
     /// Whether a grant may open a [block](block) of untimed grants.
     pub opens_blocks: bool,
+    /// Whether it may wait although a leaky bucket's queue is full.
+    pub ignores_queue_bound: bool,
 }
 
 impl Request {
@@ -66,6 +68,7 @@ impl Request {
             had_conflict: false,
             is_divisible: false,
             opens_blocks: false,
+            ignores_queue_bound: false,
         }
     }
 
@@ -85,6 +88,13 @@ impl Request {
     pub const fn delay_by(self, now: u64, wait: u64) -> Self {
         let not_before = if wait == 0 { 0 } else { now.saturating_add(wait) };
         Self { max_wait: wait, not_before, as_of: Some(now), ..self }
+    }
+
+    /// When the request can be served by a limit that is ready at `ready_time`.
+    #[inline]
+    pub fn restrict_ready_time(&self, ready_time: ReadyTime) -> ReadyTime {
+        let admitted_at = if self.ignores_queue_bound { 0 } else { ready_time.admitted_at };
+        ReadyTime { ready_at: ready_time.ready_at.max(self.not_before), admitted_at }
     }
 
     /// Whether the permits say it all, so that a fast path can decide it.
@@ -243,6 +253,34 @@ impl QuotaStatus {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum BurstKind {
+    /// A request must fit in the burst, which is earned back evenly.
+    Bucket,
+    /// A request must fit in the burst, which returns a period after it was granted.
+    Window,
+    /// A request may have any size, and the next caller pays for it.
+    Pacer,
+}
+
+/// How much one member can grant at once, which is its status's `limit`, and how it earns that.
+#[derive(Clone, Copy)]
+pub struct Burst {
+    pub kind: BurstKind,
+    pub rate: Rate,
+    pub status: QuotaStatus,
+}
+
+impl Burst {
+    pub fn get_earning_time(&self, permits: u64) -> u64 {
+        rescale_amount(permits, self.rate.count, self.rate.period)
+    }
+
+    pub fn get_earned_permits(&self, duration: u64) -> u64 {
+        rescale_amount(duration, self.rate.period, self.rate.count)
+    }
+}
+
 /// An upper bound on a state's use: at most `permits` are in use, and none after `repaid_at`.
 #[derive(Clone, Copy, Default, Debug, PartialEq)]
 pub struct Debt {
@@ -375,6 +413,8 @@ pub trait Algorithm: Copy + Send + Sync + 'static {
     }
 
     fn get_status(&self, state: &Self::State, word: u64, now: u64) -> QuotaStatus;
+
+    fn describe_burst(&self) -> (BurstKind, Rate);
 
     fn get_debt(&self, state: &Self::State, word: u64, now: u64) -> Debt;
 

@@ -31,8 +31,8 @@ use pool::{Batch, Fit};
 
 use super::saved::SavedState;
 use super::{
-    Algorithm, Balance, Charge, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime, Refund,
-    RefundOutcome, Request, Reservation, Times,
+    Algorithm, Balance, BurstKind, Charge, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime,
+    Refund, RefundOutcome, Request, Reservation, Times,
 };
 use crate::outcome::{Denied, NEVER, UNKNOWN_RECEIPT};
 use crate::rate::Rate;
@@ -189,6 +189,10 @@ impl Algorithm for SlidingLog {
         let used_permits = snapshot.count_live(now).filter(|_| now <= pool.layout.end);
         let remaining = used_permits.map_or(0, |used_permits| limit.saturating_sub(used_permits));
         QuotaStatus { now, limit, remaining, reset_at: snapshot.get_last_expiry() }
+    }
+
+    fn describe_burst(&self) -> (BurstKind, Rate) {
+        (BurstKind::Window, self.rate)
     }
 
     fn get_debt(&self, pool: &Pool, word: u64, now: u64) -> Debt {

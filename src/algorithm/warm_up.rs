@@ -14,10 +14,10 @@ use core::sync::atomic::Ordering::{AcqRel, Acquire};
 use super::saved::{SavedState, get_time_left};
 use super::scale::FixedPoint;
 use super::{
-    Algorithm, Balance, Charge, Debt, Decision, Edit, HORIZON, OTHER_ALGORITHM, Origin,
+    Algorithm, Balance, BurstKind, Charge, Debt, Decision, Edit, HORIZON, OTHER_ALGORITHM, Origin,
     QuotaStatus, ReadyTime, Refund, RefundOutcome, Request, Reservation, Times, rescale_amount,
 };
-use crate::outcome::NEVER;
+use crate::outcome::{Denied, NEVER};
 use crate::rate::Rate;
 use crate::state::{ObservedState, UpdateError};
 use crate::sync::AtomicU64;
@@ -365,6 +365,12 @@ impl Algorithm for WarmUp {
             observed.swap_state(word & ODD | COMPACT | now)?;
             return Ok(Ok(Reservation { due: now, delay: 0, receipt: 0 }));
         }
+        if request.is_divisible && request.permits > 1 {
+            let last = self.get_ready_time(state, word, now, request.permits - 1, 1);
+            return observed
+                .validate_read()
+                .map(|()| Err(Denied { wait: last.ready_at.saturating_sub(now) }));
+        }
         self.reserve_in_period(state, observed, times, request)
     }
 
@@ -440,6 +446,10 @@ impl Algorithm for WarmUp {
             remaining,
             reset_at: free_at.saturating_add(self.get_warmth(period)),
         }
+    }
+
+    fn describe_burst(&self) -> (BurstKind, Rate) {
+        (BurstKind::Pacer, self.rate)
     }
 
     /// Warmth is dropped, which only slows the key down.

@@ -343,8 +343,7 @@ impl CompiledRules {
         admission.add_grants(members, grants);
         for members in self.iter_dry_runs(charges).collect::<Vec<_>>() {
             let max_wait = members.first().map_or(0, |member| member.rule.source.max_wait);
-            admission
-                .add_dry_run(&members, remote::reserve_members(&members, None, max_wait).await);
+            admission.add_dry_run(&members, remote::reserve_members(&members, max_wait).await);
         }
         Outcome::Granted(admission.build_admission())
     }
@@ -367,19 +366,19 @@ fn reserve_local_members(
 #[cfg(feature = "redis")]
 mod remote {
     use super::{MemberCharge, MemberGrants};
+    use crate::algorithm::Request;
     use crate::outcome::{Denied, Grant};
     use crate::redis::operations::{CancellableReservation, KeyCalls};
     use crate::wait::QueueStore;
     use crate::wait::joint::{JointLimit, acquire_jointly};
 
-    /// Charges every member but one in one script call, which it queues before it returns.
+    /// Charges every member in one script call, which it queues before it returns.
     pub fn reserve_members(
         members: &[MemberCharge<'_>],
-        skipped_index: Option<usize>,
         max_wait: u64,
     ) -> impl Future<Output = Result<MemberGrants, (usize, Denied)>> + use<> {
         let (indices, calls): (Vec<_>, KeyCalls) = (members.iter().enumerate())
-            .filter(|(index, member)| Some(*index) != skipped_index && member.charge.permits > 0)
+            .filter(|(_, member)| member.charge.permits > 0)
             .filter_map(|(index, member)| {
                 Some((index, member.select_remote()?.start_call(member.charge.permits)))
             })
@@ -390,7 +389,7 @@ mod remote {
         };
         let mut grants: MemberGrants = members.iter().map(create_empty_grant).collect();
         let reservation = (!calls.is_empty())
-            .then(|| CancellableReservation::start_reservation(calls, max_wait, None));
+            .then(|| CancellableReservation::start_reservation(calls, Request::new(0, max_wait)));
         async move {
             if let Some(reservation) = reservation {
                 let granted = reservation
@@ -414,7 +413,7 @@ mod remote {
                 && member.select_remote().is_some_and(|key| key.has_waiters())
         };
         if !members.iter().any(has_waiters) {
-            match reserve_members(members, None, 0).await {
+            match reserve_members(members, 0).await {
                 Err((index, denied)) if denied.wait <= members[index].rule.source.max_wait => {}
                 result => return result.map(|grants| (grants, 0)),
             }
@@ -429,11 +428,7 @@ mod remote {
                 timeout: member.rule.source.max_wait,
             })
             .collect();
-        let grants = acquire_jointly(&limits, |skipped_index, max_wait| {
-            let reserving = reserve_members(members, skipped_index, max_wait);
-            async move { Ok(reserving.await?.into_iter().map(|(grant, _)| grant).collect()) }
-        })
-        .await?;
+        let grants = acquire_jointly(&limits).await?;
         let delay = grants.iter().map(|grant| grant.delay).max().unwrap_or(0);
         Ok((
             grants

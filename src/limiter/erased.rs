@@ -137,6 +137,10 @@ macro_rules! implement_rate_limiter {
                     self.read_store(|store, _| Ok(store.get_pause_end()))
                 }
 
+                fn get_bursts(&self) -> [Option<$crate::algorithm::Burst>; $crate::store::MAX_MEMBERS] {
+                    self.read_store(|store, time| store.get_bursts(time))
+                }
+
                 fn has_recovered(&self) -> bool {
                     self.get_quota().to_status().reset_after.is_zero()
                 }

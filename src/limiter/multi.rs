@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::future::{poll_fn, ready};
+use std::future::poll_fn;
 use std::iter::zip;
 
 use super::erased::{RateLimiter, SyncRateLimiter, get_limit, get_timed_store};
@@ -118,12 +118,7 @@ pub async fn wait_for_grants(
             timeout: get_timeout(index),
         });
     }
-    let reserve_others = |skipped_index: Option<usize>, max_wait| {
-        let mut others: Vec<_> = requests.iter().map(Charge::new).collect();
-        skipped_index.inspect(|index| others[*index].permits = 0);
-        ready(reserve_charges(requests, &mut others, max_wait).map(|()| collect_grants(others)))
-    };
-    acquire_jointly(&limits, reserve_others).await
+    acquire_jointly(&limits).await
 }
 
 fn collect_grants(mut charges: Vec<Charge>) -> Vec<Grant> {

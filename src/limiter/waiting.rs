@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use super::limit::{Limit, decide_request};
 use crate::algorithm::Request;
 use crate::outcome::{Denied, Grant};
-use crate::wait::waiter::{PermitWait, block_in_queue, wait_for_grant};
+use crate::wait::waiter::{PermitWait, block_for_grant, wait_for_grant};
 use crate::wait::{TimedStore, can_bypass_queue};
 
 /// The grant, if nobody is waiting and the permits are there.
@@ -29,7 +29,7 @@ pub fn acquire_blocking(
 ) -> Result<Grant, Denied> {
     match try_bypass_queue(limit, Request::new(permits, 0)) {
         Some(grant) => Ok(grant),
-        None => block_in_queue(limit.as_queue_store(), permits, timeout),
+        None => block_for_grant(limit.as_queue_store(), permits, timeout),
     }
 }
 

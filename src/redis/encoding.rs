@@ -106,10 +106,7 @@ impl<'a> EncodedBatch<'a> {
         let indices = [key_index, legacy_index, policy_index as u16 + 1];
         self.calls.extend(header);
         self.calls.extend(indices.map(u16::to_le_bytes).as_flattened());
-        push_numbers(
-            &mut self.calls,
-            &[permits, call.duration, call.lag].map(|number| number as f64),
-        );
+        push_numbers(&mut self.calls, &[permits as f64, call.duration as f64, call.lag as f64]);
         push_numbers(&mut self.calls, &member.debt);
         if matches!(call.operation, Operation::Refund | Operation::Charge) {
             push_numbers(&mut self.calls, &member.grant);

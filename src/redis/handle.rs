@@ -7,7 +7,7 @@ use super::backend::{RemoteKey, RemotePolicy};
 use crate::error::ConfigError;
 use crate::outcome::{Denied, Grant, Status, to_nanos};
 use crate::wait::can_bypass_queue;
-use crate::wait::waiter::wait_in_queue;
+use crate::wait::waiter::wait_for_grant;
 
 /// One key of a [`RedisLimiter`](super::RedisLimiter), with the methods of a
 /// [`Limiter`](crate::Limiter) as async calls.
@@ -115,7 +115,7 @@ impl<P: RedisPolicy> RedisKeyHandle<P> {
         {
             return Ok(grant);
         }
-        wait_in_queue(&self.key, n, to_nanos(timeout), false).await.map(|timed| timed.grant)
+        wait_for_grant(&self.key, n, to_nanos(timeout)).await
     }
 
     /// How many single requests would pass now. Takes nothing. [`RedisKeyHandle`] has an example.

@@ -14,11 +14,12 @@ use super::keys::compute_slot;
 use super::router::DRIVER;
 use super::script::{Call, MAX_MICROS, Operation};
 use super::server::Fallback;
-use crate::algorithm::{Algorithm, QuotaStatus, ReadyTime, Request};
+use crate::algorithm::{Algorithm, Burst, QuotaStatus, ReadyTime, Request};
 use crate::clock::{Clock, DEFAULT_SLACK, DefaultClock, Timer};
 use crate::limiter::limit::{charge_permits, pause_grants, settle_grant};
 use crate::outcome::{Denied, Grant, to_nanos};
 use crate::rate::SECOND;
+use crate::store::MAX_MEMBERS;
 use crate::wait::queue::Suspension;
 use crate::wait::{
     BoxFuture, QueueRef, QueueStore, StartedReservation, SuppliedPolicy, TimedGrant, TimedStore,
@@ -38,11 +39,11 @@ pub type RemoteDecision = Result<SmallVec<[RemoteGrant; 1]>, (usize, Denied)>;
 /// The keys of one script call, by their indices.
 type PendingGroup = (SmallVec<[usize; 2]>, oneshot::Receiver<CallOutcome>);
 
-/// Charges every key or none: in one script call, or in a cluster one for each slot.
+/// Charges every key or none: in one script call, or in a cluster one for each slot. Each call has
+/// its own permits.
 pub fn reserve_keys(
     calls: KeyCalls,
-    max_wait: u64,
-    as_of: Option<u64>,
+    Request { max_wait, not_before, as_of, .. }: Request,
 ) -> impl Future<Output = RemoteDecision> + Send {
     let requested_at = DefaultClock.now_nanos();
     let lag = as_of.map_or(0, |as_of| requested_at.saturating_sub(as_of));
@@ -52,8 +53,10 @@ pub fn reserve_keys(
         .enumerate()
         .filter_map(|(index, call)| Some((index, call.check_locally(max_wait, requested_at)?)));
     let refusal = known_denials.max_by_key(|(_, denied)| denied.wait);
+    let min_wait = (not_before.saturating_sub(requested_at) / 1_000).min(MAX_MICROS);
     let submit = move |calls: &KeyCalls| {
-        submit_groups(calls, (max_wait / 1_000).min(MAX_MICROS), lag / 1_000)
+        let lag = if min_wait > 0 { -min_wait.cast_signed() } else { (lag / 1_000).cast_signed() };
+        submit_groups(calls, (max_wait / 1_000).clamp(min_wait, MAX_MICROS), lag)
     };
     let groups = if refusal.is_some() || calls.iter().any(needs_legacy_read) {
         SmallVec::new()
@@ -103,7 +106,7 @@ pub fn reserve_keys(
                             Ok(RemoteGrant { timed: TimedGrant { grant, due }, status })
                         }
                     } else {
-                        reserve_in_fallback(call, max_wait, now)
+                        reserve_in_fallback(call, max_wait, not_before, now)
                     };
                     match decision {
                         Ok(grant) => grants[index] = Some(grant),
@@ -133,7 +136,7 @@ pub fn reserve_keys(
     }
 }
 
-fn submit_groups(calls: &KeyCalls, duration: u64, lag: u64) -> SmallVec<[PendingGroup; 1]> {
+fn submit_groups(calls: &KeyCalls, duration: u64, lag: i64) -> SmallVec<[PendingGroup; 1]> {
     let server = &calls[0].backend.server;
     let is_split = calls.len() > 1 && server.router.is_cluster();
     let mut indices: SmallVec<[(u16, usize); 4]> = calls
@@ -192,15 +195,23 @@ fn get_stateless_status(call: &KeyCall, now: u64) -> QuotaStatus {
     }
 }
 
-fn reserve_in_fallback(call: &KeyCall, max_wait: u64, now: u64) -> Result<RemoteGrant, Denied> {
+fn reserve_in_fallback(
+    call: &KeyCall,
+    max_wait: u64,
+    not_before: u64,
+    now: u64,
+) -> Result<RemoteGrant, Denied> {
     call.backend.fallback_count.fetch_add(1, Relaxed);
+    let min_wait = not_before.saturating_sub(now);
     let in_process = call.with_fallback(|limit| {
-        Ok((limit.try_reserve(Request::new(call.permits, max_wait))?, limit.get_quota()))
+        let request = Request::new(call.permits, 0).delay_by(limit.read_time(), min_wait);
+        let request = Request { max_wait: max_wait.max(min_wait), ..request };
+        Ok((limit.try_reserve(request)?, limit.get_quota()))
     });
     let (grant, status) = match (in_process, call.backend.server.fallback) {
         (Some(decision), _) => decision?,
         (None, Fallback::GrantAll) => {
-            (Grant::new(0, 0, 0, call.permits, 0), get_stateless_status(call, now))
+            (Grant::new(0, 0, min_wait, call.permits, 0), get_stateless_status(call, now))
         }
         (None, _) => return Err(Denied { wait: SECOND }),
     };
@@ -263,16 +274,19 @@ impl RemoteKey {
         if permits == 0 {
             return Ok(self.create_empty_grant());
         }
-        let mut grants = reserve_keys(smallvec![self.start_call(permits)], max_wait, None)
-            .await
-            .map_err(|(_, denied)| denied)?;
+        let mut grants =
+            reserve_keys(smallvec![self.start_call(permits)], Request::new(permits, max_wait))
+                .await
+                .map_err(|(_, denied)| denied)?;
         Ok(grants.remove(0).timed.grant)
     }
 
     /// As `reserve_permits` with no wait, but dropping the future leaves no charge.
     pub async fn reserve_cancellably(&self, permits: u64) -> Result<Grant, Denied> {
-        let reservation =
-            CancellableReservation::start_reservation(smallvec![self.start_call(permits)], 0, None);
+        let reservation = CancellableReservation::start_reservation(
+            smallvec![self.start_call(permits)],
+            Request::new(permits, 0),
+        );
         reservation
             .wait_for_decision()
             .await
@@ -338,8 +352,8 @@ pub struct CancellableReservation {
 }
 
 impl CancellableReservation {
-    pub fn start_reservation(calls: KeyCalls, max_wait: u64, as_of: Option<u64>) -> Self {
-        Self { future: Some(Box::pin(reserve_keys(calls.clone(), max_wait, as_of))), calls }
+    pub fn start_reservation(calls: KeyCalls, request: Request) -> Self {
+        Self { future: Some(Box::pin(reserve_keys(calls.clone(), request))), calls }
     }
 
     pub async fn wait_for_decision(mut self) -> RemoteDecision {
@@ -392,14 +406,16 @@ impl QueueStore for RemoteKey {
     }
 
     fn start_reservation(&self, request: Request) -> StartedReservation {
+        if request.permits == 0 {
+            return StartedReservation::Ready(Ok(TimedGrant {
+                grant: self.create_empty_grant(),
+                due: 0,
+            }));
+        }
         let call = self.start_call(request.permits);
         // A refund that is still in flight may have made the cached refusal wrong.
         call.clear_denials();
-        let reservation = CancellableReservation::start_reservation(
-            smallvec![call],
-            request.max_wait,
-            request.as_of,
-        );
+        let reservation = CancellableReservation::start_reservation(smallvec![call], request);
         StartedReservation::Pending(Box::pin(async move {
             reservation
                 .wait_for_decision()
@@ -425,6 +441,14 @@ impl QueueStore for RemoteKey {
 
     fn has_recovered(&self) -> bool {
         false
+    }
+
+    fn get_bursts(&self) -> [Option<Burst>; MAX_MEMBERS] {
+        [None; MAX_MEMBERS]
+    }
+
+    fn is_remote(&self) -> bool {
+        true
     }
 
     fn has_waiters(&self) -> bool {

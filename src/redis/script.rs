@@ -169,8 +169,8 @@ pub struct Call {
     pub operation: Operation,
     /// The longest wait, or the length of a pause.
     pub duration: u64,
-    /// How far back a reservation is dated.
-    pub lag: u64,
+    /// How far back a reservation is dated. A negative value is its shortest wait.
+    pub lag: i64,
     pub members: SmallVec<[MemberCall; 1]>,
 }
 

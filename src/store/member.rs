@@ -12,7 +12,7 @@ use crate::algorithm::block::BlockOutcome;
 #[cfg(any(feature = "keyed", all(feature = "serde", feature = "std")))]
 use crate::algorithm::saved::SavedMember;
 use crate::algorithm::{
-    Algorithm, Change, Charge, Decision, Edit, Ledger, Origin, QuotaStatus, ReadyTime,
+    Algorithm, Burst, Change, Charge, Decision, Edit, Ledger, Origin, QuotaStatus, ReadyTime,
 };
 use crate::algorithm::{Refund, RefundOutcome, Request, Reservation, Times, retry::DecisionState};
 use crate::outcome::UNKNOWN_RECEIPT;
@@ -76,6 +76,8 @@ pub trait Member: Sync {
     ) -> Result<ReadyTime, Retired>;
 
     fn get_status(&self, time: ReadTime) -> Result<QuotaStatus, Retired>;
+
+    fn get_burst(&self, time: ReadTime) -> Result<Burst, Retired>;
 
     /// Counts `permits` down as it charges them. They are an overrun of `grant`, if there is one.
     fn add_charge(
@@ -366,6 +368,14 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
     fn get_status(&self, time: ReadTime) -> Result<QuotaStatus, Retired> {
         self.read_state(time, |policy, state, word| {
             policy.get_algorithm().get_status(state, word, time())
+        })
+    }
+
+    fn get_burst(&self, time: ReadTime) -> Result<Burst, Retired> {
+        self.read_state(time, |policy, state, word| {
+            let algorithm = policy.get_algorithm();
+            let (kind, rate) = algorithm.describe_burst();
+            Burst { kind, rate, status: algorithm.get_status(state, word, time()) }
         })
     }
 

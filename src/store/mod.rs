@@ -31,7 +31,7 @@ use migration::Generations;
 pub use multi::Probe;
 pub use settlement::Adjustment;
 
-use crate::algorithm::{Decision, QuotaStatus, ReadyTime, Request, Reservation};
+use crate::algorithm::{Burst, Decision, QuotaStatus, ReadyTime, Request, Reservation};
 use crate::outcome::{Grant, NEVER, RECEIPT_BITS};
 use crate::state::Retired;
 use crate::sync::{AtomicU64, UnorderedU64, const_fn};
@@ -239,7 +239,7 @@ impl<P: PolicyLayout> Store<P> {
         let permits = request.permits - queued_permits;
         let (now, ready_time) =
             self.get_ready_time(queued_permits, permits, request.as_of, time)?;
-        let ready_time = ready_time.merge_with(ReadyTime::new(request.not_before));
+        let ready_time = request.restrict_ready_time(ready_time);
         if ready_time.check_wait(now, request.max_wait).is_err() {
             self.iter_members().for_each(|member| member.record_refusal(now, time));
         }
@@ -264,6 +264,14 @@ impl<P: PolicyLayout> Store<P> {
             ready_time = ready_time.merge_with(own_time);
         }
         Ok((get_time(), ready_time))
+    }
+
+    pub fn get_bursts(&self, time: ReadTime) -> Result<[Option<Burst>; MAX_MEMBERS], Retired> {
+        let mut bursts = [None; MAX_MEMBERS];
+        for (burst, member) in bursts.iter_mut().zip(self.iter_members()) {
+            *burst = Some(member.get_burst(time)?);
+        }
+        Ok(bursts)
     }
 
     pub fn collect_statuses(&self, time: ReadTime) -> Result<Vec<QuotaStatus>, Retired> {

@@ -5,7 +5,7 @@
 //! exceeded, and their callers proceed in a group.
 
 /// Lateness above this is a stall, whatever the timer.
-const MAX_LATENESS: u64 = 50_000_000;
+pub const MAX_LATENESS: u64 = 50_000_000;
 
 pub(super) struct Lateness {
     /// The lateness that the timer has declared.
@@ -23,7 +23,11 @@ impl Lateness {
 
     /// The most lateness that is made up for.
     pub fn get_allowance(&self) -> u64 {
-        (2 * self.estimate).min(MAX_LATENESS).max(self.slack)
+        self.get_measured_allowance().max(self.slack)
+    }
+
+    pub fn get_measured_allowance(&self) -> u64 {
+        (2 * self.estimate).min(MAX_LATENESS)
     }
 
     /// The earlier time as of which the next reservation is made.
@@ -46,8 +50,8 @@ impl Lateness {
     /// `has_slept` whether a timer did.
     pub fn record_release(&mut self, due: u64, now: u64, was_delayed: bool, has_slept: bool) {
         let lateness = now - due;
-        let is_made_up = was_delayed && (1..=self.get_allowance()).contains(&lateness);
-        self.catch_up_from = is_made_up.then_some(due);
+        let is_compensated = was_delayed && (1..=self.get_allowance()).contains(&lateness);
+        self.catch_up_from = is_compensated.then_some(due);
         if has_slept && lateness <= MAX_LATENESS {
             self.estimate = lateness.max(self.estimate - self.estimate / 8);
         }

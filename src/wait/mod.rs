@@ -3,11 +3,13 @@
 //! Waiters queue in order, and only the first holds a reservation. If each reserved on arrival,
 //! callers who give up would leave a debt that outruns the clock.
 
+pub mod entries;
 pub mod joint;
 #[cfg(feature = "keyed")]
 pub mod keyed;
 mod lateness;
 pub mod queue;
+mod ramp;
 pub mod waiter;
 
 use std::any::Any;
@@ -17,8 +19,9 @@ use std::sync::Arc;
 
 use queue::WaitQueue;
 
-use crate::algorithm::{ReadyTime, Request};
+use crate::algorithm::{Burst, ReadyTime, Request};
 use crate::outcome::{Denied, Grant};
+use crate::store::MAX_MEMBERS;
 
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
 
@@ -29,6 +32,15 @@ pub type SuppliedPolicy = Option<Arc<dyn Any + Send + Sync>>;
 pub struct TimedGrant {
     pub grant: Grant,
     pub due: u64,
+}
+
+impl TimedGrant {
+    /// The grant of a waiter that arrived at this time.
+    fn count_delay_from(mut self, arrived_at: u64) -> Grant {
+        // Settlement needs to know whether the grant was delayed at all.
+        self.grant.delay = self.due.saturating_sub(arrived_at).max(self.grant.delay.min(1));
+        self.grant
+    }
 }
 
 /// A reservation that has been asked for.
@@ -72,6 +84,13 @@ pub trait QueueStore {
 
     /// Whether the limit is as good as unused.
     fn has_recovered(&self) -> bool;
+
+    /// One for each member, if they are known.
+    fn get_bursts(&self) -> [Option<Burst>; MAX_MEMBERS];
+
+    fn is_remote(&self) -> bool {
+        false
+    }
 
     /// Whether a new caller must go through the queue.
     fn has_waiters(&self) -> bool;

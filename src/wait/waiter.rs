@@ -4,8 +4,9 @@ use std::future::poll_fn;
 use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll, Waker, ready};
 
-use super::queue::{WaitProgress, WaitRequest};
-use super::{BoxFuture, QueueRef, QueueStore, TimedGrant, TimedStore};
+use super::entries::{WaitRequest, create_ticket};
+use super::queue::WaitProgress;
+use super::{BoxFuture, QueueRef, QueueStore, TimedStore};
 use crate::clock::{DEFAULT_SLACK, create_thread_waker};
 use crate::outcome::{Denied, Grant, NEVER, to_nanos};
 
@@ -13,19 +14,22 @@ use crate::outcome::{Denied, Grant, NEVER, to_nanos};
 struct Waiter<'a, S: QueueStore + ?Sized> {
     store: &'a S,
     queue: QueueRef<'a>,
-    ticket: u64,
+    request: WaitRequest,
     is_finished: bool,
 }
 
 impl<'a, S: QueueStore + ?Sized> Waiter<'a, S> {
-    fn join_queue(store: &'a S, request: WaitRequest) -> Result<Self, Denied> {
-        let queue = store.open_queue();
-        let ticket = queue.join_queue(store.as_queue_store(), request)?;
-        Ok(Self { store, queue, ticket, is_finished: false })
+    fn new(store: &'a S, request: WaitRequest) -> Self {
+        Self { store, queue: store.open_queue(), request, is_finished: false }
     }
 
-    fn poll_progress(&mut self, waker: &Waker) -> WaitProgress {
-        let progress = self.queue.poll_ticket(self.store.as_queue_store(), self.ticket, waker);
+    fn poll_progress(
+        &mut self,
+        waker: &Waker,
+        can_yield: bool,
+    ) -> WaitProgress<Result<Grant, Denied>> {
+        let progress =
+            self.queue.poll_request(self.store.as_queue_store(), &self.request, waker, can_yield);
         self.is_finished = matches!(progress, WaitProgress::Finished(_));
         progress
     }
@@ -34,31 +38,28 @@ impl<'a, S: QueueStore + ?Sized> Waiter<'a, S> {
 impl<S: QueueStore + ?Sized> Drop for Waiter<'_, S> {
     fn drop(&mut self) {
         if !self.is_finished {
-            self.queue.cancel_ticket(self.store.as_queue_store(), self.ticket);
+            self.queue.cancel_ticket(self.store.as_queue_store(), self.request.ticket);
         }
     }
 }
 
-pub async fn wait_in_queue(
-    store: &dyn TimedStore,
-    permits: u64,
-    timeout: u64,
-    is_joint: bool,
-) -> Result<TimedGrant, Denied> {
-    let mut waiter = Waiter::join_queue(
-        store,
-        WaitRequest { permits, timeout, slack: store.get_slack(), is_joint },
-    )?;
-    let mut timer: Option<(u64, BoxFuture<'_, ()>)> = None;
+/// Calls `poll` until it finishes: whenever the task is woken, and at the time that it returns, on the
+/// clock of the store that it returns.
+pub async fn poll_with_timer<'a, T>(
+    mut poll: impl FnMut(&Waker) -> (WaitProgress<T>, &'a dyn TimedStore),
+) -> T {
+    let mut timer: Option<((u64, usize), BoxFuture<'a, ()>)> = None;
     poll_fn(|context| {
         loop {
-            let wake_at = match waiter.poll_progress(context.waker()) {
+            let (progress, store) = poll(context.waker());
+            let wake_at = match progress {
                 WaitProgress::Finished(result) => return Poll::Ready(result),
                 WaitProgress::SleepUntil(NEVER) => return Poll::Pending,
                 WaitProgress::SleepUntil(time) => time,
             };
-            timer.take_if(|(time, _)| *time != wake_at);
-            let (_, sleep) = timer.get_or_insert_with(|| (wake_at, store.sleep_until(wake_at)));
+            let key = (wake_at, std::ptr::from_ref(store).addr());
+            timer.take_if(|(last_key, _)| *last_key != key);
+            let (_, sleep) = timer.get_or_insert_with(|| (key, store.sleep_until(wake_at)));
             ready!(sleep.as_mut().poll(context));
             timer = None;
         }
@@ -66,12 +67,21 @@ pub async fn wait_in_queue(
     .await
 }
 
+pub async fn wait_in_queue(store: &dyn TimedStore, request: WaitRequest) -> Result<Grant, Denied> {
+    let mut waiter = Waiter::new(store, request);
+    poll_with_timer(|waker| (waiter.poll_progress(waker, true), store)).await
+}
+
 pub async fn wait_for_grant(
     store: &dyn TimedStore,
     permits: u64,
     timeout: u64,
 ) -> Result<Grant, Denied> {
-    Ok(wait_in_queue(store, permits, timeout, false).await?.grant)
+    wait_in_queue(
+        store,
+        WaitRequest::new(store, create_ticket(), permits, timeout, store.get_slack()),
+    )
+    .await
 }
 
 /// A wait for permits that a `poll` method can own. It allocates only if it queues, and dropping it
@@ -103,15 +113,25 @@ impl<'a> PermitWait<'a> {
     }
 }
 
-pub fn block_in_queue(store: &dyn QueueStore, permits: u64, timeout: u64) -> Result<Grant, Denied> {
-    let request = WaitRequest { permits, timeout, slack: to_nanos(DEFAULT_SLACK), is_joint: false };
-    let (mut waiter, waker) = (Waiter::join_queue(store, request)?, create_thread_waker());
+pub fn block_in_queue(store: &dyn QueueStore, request: WaitRequest) -> Result<Grant, Denied> {
+    let (mut waiter, waker) = (Waiter::new(store, request), create_thread_waker());
     loop {
-        match waiter.poll_progress(&waker) {
-            WaitProgress::Finished(result) => return result.map(|timed| timed.grant),
+        match waiter.poll_progress(&waker, false) {
+            WaitProgress::Finished(result) => return result,
             WaitProgress::SleepUntil(time) => store.park_until(time),
         }
     }
+}
+
+pub fn block_for_grant(
+    store: &dyn QueueStore,
+    permits: u64,
+    timeout: u64,
+) -> Result<Grant, Denied> {
+    block_in_queue(
+        store,
+        WaitRequest::new(store, create_ticket(), permits, timeout, to_nanos(DEFAULT_SLACK)),
+    )
 }
 
 /// Spends a unit of tokio's cooperative budget, so that a loop of calls that never wait still yields.

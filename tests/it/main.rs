@@ -6,6 +6,8 @@ mod adapters;
 #[cfg(all(feature = "futures", feature = "keyed", feature = "tokio", feature = "tower"))]
 mod any_limiter;
 mod any_policy;
+#[cfg(feature = "tokio")]
+mod bandwidth;
 #[cfg(all(feature = "calendar", feature = "keyed", feature = "serde"))]
 mod fixed_window;
 mod guarantees;
@@ -18,6 +20,8 @@ mod http_gateway;
 mod http_paths;
 #[cfg(all(feature = "actix", feature = "axum"))]
 mod http_sockets;
+#[cfg(feature = "keyed")]
+mod joint_model;
 #[cfg(feature = "keyed")]
 mod keyed;
 #[cfg(feature = "keyed")]

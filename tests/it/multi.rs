@@ -194,3 +194,152 @@ fn acquire_all_ignores_paused_limit_with_zero_cost() {
     }
     panic!("acquire_all is pending after 60 s");
 }
+
+fn create_windows(
+    count: u64,
+    period: u64,
+    clock: &ManualClock,
+) -> [Limiter<SlidingWindow, ManualClock>; 2] {
+    [(); 2].map(|()| {
+        Limiter::with_clock(SlidingWindow::new(Rate::new(count, millis(period))), clock.clone())
+    })
+}
+
+/// Runs `worker_count` loops for `duration` ms, and returns each one's waits in ms.
+fn run_workers<'a>(
+    worker_count: usize,
+    clock: &ManualClock,
+    duration: u64,
+    mut spawn_call: impl FnMut(usize) -> Task<'a>,
+    mut run_pollers: impl FnMut(),
+) -> Vec<Vec<u64>> {
+    let mut tasks: Vec<_> = (0..worker_count).map(&mut spawn_call).collect();
+    let (mut waits, mut start_times) = (vec![Vec::new(); worker_count], vec![0; worker_count]);
+    for now in 0..duration {
+        run_pollers();
+        while run_tasks(&mut tasks) > 0 {
+            for (index, task) in
+                tasks.iter_mut().enumerate().filter(|(_, task)| task.result.is_some())
+            {
+                waits[index].push(now - std::mem::replace(&mut start_times[index], now));
+                *task = spawn_call(index);
+            }
+        }
+        clock.advance(millis(1));
+    }
+    waits
+}
+
+#[test]
+fn workers_on_two_windows_get_the_rate() {
+    let clock = ManualClock::new();
+    let [first, second] = create_windows(2, 20, &clock);
+    let waits = run_workers(8, &clock, 1_000, |_| spawn_joint([(&first, 1), (&second, 1)]), || {});
+    assert_eq!(waits.iter().map(Vec::len).sum::<usize>(), 100);
+}
+
+#[test]
+fn staggered_costs_on_two_windows_are_served_in_order() {
+    let clock = ManualClock::new();
+    let [first, second] = create_windows(2, 1_000, &clock);
+    let mut tasks = Vec::new();
+    for (start, first_cost, second_cost) in
+        [(0, 1, 2), (100, 1, 1), (300, 2, 1), (301, 2, 2), (400, 1, 2)]
+    {
+        clock.advance(millis(start) - std::time::Duration::from_nanos(clock.now_nanos()));
+        tasks.push(spawn_joint([(&first, first_cost), (&second, second_cost)]));
+    }
+    let times = record_grant_times(&mut tasks, &clock, 100, 5_000);
+    assert_eq!(times, [0, 600, 1_600, 2_600, 3_600].map(Some));
+}
+
+#[test]
+fn caller_of_two_saturated_limits_is_served_in_turn() {
+    for has_pollers in [false, true] {
+        let clock = ManualClock::new();
+        let limits = [10, 12].map(|count| {
+            Limiter::with_clock(LeakyBucket::new(Rate::per_second(count)), clock.clone())
+        });
+        let spawn_call = |index: usize| match index {
+            0 => spawn_joint([(&limits[0], 1), (&limits[1], 1)]),
+            _ => spawn_joint([(&limits[index % 2], 1)]),
+        };
+        let run_pollers = || {
+            limits
+                .iter()
+                .filter(|_| has_pollers)
+                .for_each(|limit| _ = try_acquire_all([(limit, 1)]))
+        };
+        let waits =
+            run_workers(if has_pollers { 1 } else { 9 }, &clock, 10_000, spawn_call, run_pollers);
+        assert!(waits[0].len() >= 16 && waits[0].iter().all(|wait| *wait <= 600), "{:?}", waits[0]);
+    }
+}
+
+#[test]
+fn later_waiter_passes_only_if_due_time_holds() {
+    let (tokens, clock) = create_limiter(SlidingWindow::new(Rate::per_minute(100)));
+    let host = Limiter::with_clock(LeakyBucket::new(Rate::new(1, millis(5_000))), clock.clone());
+    host.try_acquire().unwrap();
+    let mut tasks = vec![spawn_joint([(&tokens, 90), (&host, 1)])];
+    tasks.extend([10, 1].map(|cost| Task::spawn_task(tokens.acquire(cost))));
+    let times = record_grant_times(&mut tasks, &clock, 1_000, 70_000);
+    assert_eq!(times[..2], [Some(5_000), Some(0)]);
+    assert!(times[2] >= Some(60_000));
+}
+
+#[test]
+fn pause_of_one_limit_holds_up_nobody_on_the_other() {
+    let (global, clock) = create_limiter(LeakyBucket::new(Rate::per_second(10)));
+    let host = Limiter::with_clock(TokenBucket::new(Rate::per_second(1_000)), clock.clone());
+    let mut tasks: Vec<_> = (0..50).map(|_| spawn_joint([(&global, 1), (&host, 1)])).collect();
+    host.pause_grants(millis(60_000));
+    record_grant_times(&mut tasks, &clock, 100, 500);
+    assert_eq!(run_tasks(&mut tasks), 1);
+    assert!(matches!(Task::spawn_task(global.acquire_timeout(1, millis(0))).result, Some(Ok(_))));
+    record_grant_times(&mut tasks, &clock, 100, 65_000);
+    assert_eq!(run_tasks(&mut tasks), 50);
+}
+
+#[test]
+fn polls_for_each_joint_waiter_do_not_grow_with_their_number() {
+    for waiter_count in [200, 2_000] {
+        let (requests, clock) =
+            create_limiter(TokenBucket::new(Rate::per_second(100)).with_burst(1));
+        let tokens = Limiter::with_clock(
+            TokenBucket::new(Rate::per_second(1_000)).with_burst(20),
+            clock.clone(),
+        );
+        // Each limit is the bottleneck for every other waiter.
+        let spawn_call = |index| spawn_joint([(&requests, 1), (&tokens, 1 + index % 2 * 19)]);
+        let (mut tasks, mut poll_count): (Vec<_>, u64) =
+            ((0..waiter_count).map(spawn_call).collect(), 0);
+        while !tasks.is_empty() {
+            let count = tasks.iter_mut().map(|task| u64::from(task.poll_if_woken())).sum::<u64>();
+            tasks.retain(|task| task.result.is_none());
+            poll_count += count;
+            clock.advance(millis(if count == 0 { 5 } else { 0 }));
+        }
+        assert!(poll_count <= 10 * waiter_count, "{poll_count} polls for {waiter_count}");
+    }
+}
+
+#[test]
+fn leaked_joint_waiters_do_not_block_others() {
+    let clock = ManualClock::new();
+    let [first, second] = create_windows(1, 1_000, &clock);
+    (0..4).for_each(|_| std::mem::forget(spawn_joint([(&first, 1), (&second, 1)])));
+    let mut tasks = [spawn_joint([(&second, 1), (&first, 1)]), Task::spawn_task(first.acquire(1))];
+    let times = record_grant_times(&mut tasks, &clock, 10, 7_000);
+    assert!(times.iter().all(|time| time.is_some_and(|time| time <= 5_200)), "{times:?}");
+}
+
+#[test]
+fn settlement_reaches_joint_waiter_at_once() {
+    let clock = ManualClock::new();
+    let [requests, tokens] = create_windows(100, 60_000, &clock);
+    let estimate = tokens.try_acquire_n(100).unwrap();
+    let mut tasks = [50, 40, 30].map(|cost| spawn_joint([(&requests, 1), (&tokens, cost)]));
+    tokens.settle_grant(estimate, 10);
+    assert_eq!((run_tasks(&mut tasks), requests.available()), (2, 98));
+}

@@ -216,6 +216,67 @@ fn unpolled_and_leaked_waiters_delay_others_by_own_permits() {
     assert_eq!(run_tasks(&mut tasks), 1);
 }
 
+#[test]
+fn leaked_waiters_on_window_are_not_charged_late() {
+    let (limiter, clock) = create_drained(SlidingWindow::new(Rate::per_second(2)));
+    (0..3).for_each(|_| std::mem::forget(Task::spawn_task(limiter.acquire(1))));
+    let mut tasks = [Task::spawn_task(limiter.acquire(1))];
+    for (step, granted_count) in [(1_999, 0), (1, 1)] {
+        clock.advance(millis(step));
+        assert_eq!(run_tasks(&mut tasks), granted_count);
+    }
+}
+
+#[test]
+fn stall_keeps_order_of_waiters() {
+    let (limiter, clock) = create_drained(LeakyBucket::new(Rate::per_second(1)));
+    let mut tasks = [1; 4].map(|n| Task::spawn_task(limiter.acquire(n)));
+    clock.advance(millis(4_000));
+    assert!(run_tasks(&mut tasks) == 1 && tasks[0].result.is_some());
+}
+
+#[test]
+fn window_counts_waiter_from_its_release() {
+    for (lateness, is_joint) in [(5, false), (500, false), (5, true), (500, true)] {
+        let (limiter, clock) = create_limiter(SlidingWindow::new(Rate::per_second(25)));
+        let mut times = Vec::new();
+        while times.len() < 200 {
+            let mut task = match is_joint {
+                true => Task::spawn_task(async { acquire_all([(&limiter, 1)]).await.map(drop) }),
+                false => Task::spawn_task(async { limiter.acquire(1).await.map(drop) }),
+            };
+            while task.result.is_none() {
+                let wait = (times[times.len() - 25] + 1_000) - clock.now_nanos() / 1_000_000;
+                clock.advance(millis(wait + if times.len() % 50 == 25 { lateness } else { 0 }));
+                assert!(task.poll_if_woken());
+            }
+            times.push(clock.now_nanos() / 1_000_000);
+        }
+        assert!(times.windows(26).all(|times| times[25] - times[0] >= 1_000), "{times:?}");
+    }
+}
+
+#[test]
+fn waiters_proceed_one_by_one_after_pause() {
+    for is_joint in [false, true] {
+        let (limiter, clock) = create_limiter(TokenBucket::new(Rate::per_second(1_000_000)));
+        let other = Limiter::with_clock(TokenBucket::new(Rate::per_second(1_000)), clock.clone());
+        limiter.pause_grants(millis(8_000));
+        let spawn_call = |_| match is_joint {
+            true => Task::spawn_task(async {
+                acquire_all([(&other, 1), (&limiter, 1)]).await.map(|[grant, _]| grant)
+            }),
+            false => Task::spawn_task(limiter.acquire(1)),
+        };
+        let mut tasks: Vec<_> = (0..100).map(spawn_call).collect();
+        clock.advance(millis(7_990));
+        let counts: Vec<_> =
+            (0..102).map(|_| (clock.advance(millis(10)), run_tasks(&mut tasks)).1).collect();
+        assert_eq!((counts[0], counts[101]), (1, 100));
+        assert!((40..60).contains(&counts[50]), "{counts:?}");
+    }
+}
+
 /// Wakes only at multiples of its tick, and moves time itself. Each reading takes 50 ns.
 struct CoarseClock {
     now: std::sync::atomic::AtomicU64,

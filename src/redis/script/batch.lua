@@ -83,6 +83,9 @@ while offset <= #calls do
     elseif state.is_foreign then
       is_granted = false
     elseif operation == RESERVE then
+      if lag < 0 then
+        wait, lag = max(wait, -lag), 0
+      end
       local is_admitted
       own_wait, is_admitted = algorithm.get_wait(state, permits, lag)
       wait = max(wait, own_wait, state.paused_until - now)

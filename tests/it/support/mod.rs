@@ -54,10 +54,10 @@ impl Clock for SettableClock {
 }
 
 /// A future that is polled only when it has been woken, so that a lost wake-up shows.
-pub struct Task<'a> {
-    future: Pin<Box<dyn Future<Output = Result<Grant, Denied>> + Send + 'a>>,
+pub struct Task<'a, T = Result<Grant, Denied>> {
+    future: Pin<Box<dyn Future<Output = T> + Send + 'a>>,
     woken: Arc<WakeFlag>,
-    pub result: Option<Result<Grant, Denied>>,
+    pub result: Option<T>,
 }
 
 struct WakeFlag(AtomicBool);
@@ -68,8 +68,8 @@ impl Wake for WakeFlag {
     }
 }
 
-impl<'a> Task<'a> {
-    pub fn spawn_task(future: impl Future<Output = Result<Grant, Denied>> + Send + 'a) -> Self {
+impl<'a, T> Task<'a, T> {
+    pub fn spawn_task(future: impl Future<Output = T> + Send + 'a) -> Self {
         let mut task =
             Self { future: Box::pin(future), woken: Arc::new(WakeFlag(true.into())), result: None };
         task.poll_if_woken();

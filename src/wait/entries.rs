@@ -1,0 +1,201 @@
+//! The waiters of one queue, in order of arrival.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
+
+use super::lateness::MAX_LATENESS;
+use super::{QueueStore, SuppliedPolicy};
+use crate::outcome::NEVER;
+use crate::sync::UnorderedU64;
+
+/// A queue's address, which identifies it while a waiter refers to it.
+pub type QueueId = usize;
+
+/// An arrival number. All queues share the order, so the oldest waiter is first in each.
+pub fn create_ticket() -> u64 {
+    static NEXT: UnorderedU64 = UnorderedU64::new(0);
+    NEXT.fetch_add(1, Relaxed)
+}
+
+#[derive(Clone)]
+pub enum WaiterKind {
+    Single,
+    /// A chunk of bytes, which a leaky bucket's bound on its queue does not refuse. With
+    /// `keeps_turn`, the next chunk will have the same ticket.
+    Transfer {
+        keeps_turn: bool,
+    },
+    /// One part of a request that needs all of these queues.
+    Joint(Arc<[QueueId]>),
+}
+
+impl WaiterKind {
+    pub fn get_queue_ids(&self) -> &[QueueId] {
+        if let Self::Joint(queue_ids) = self { queue_ids } else { &[] }
+    }
+}
+
+/// What one waiter asks of one limit.
+#[derive(Clone)]
+pub struct WaitRequest {
+    pub ticket: u64,
+    pub permits: u64,
+    pub arrived_at: u64,
+    pub timeout: u64,
+    /// The lateness that the waiter's timer declares.
+    pub slack: u64,
+    /// How long after its wake-up time it may go unpolled before others pass it.
+    pub poll_timeout: u64,
+    pub kind: WaiterKind,
+}
+
+impl WaitRequest {
+    /// The request of a single waiter that arrives now.
+    pub fn new(
+        store: &dyn QueueStore,
+        ticket: u64,
+        permits: u64,
+        timeout: u64,
+        slack: u64,
+    ) -> Self {
+        let (arrived_at, kind) = (store.read_time(), WaiterKind::Single);
+        Self { ticket, permits, arrived_at, timeout, slack, poll_timeout: MAX_LATENESS, kind }
+    }
+}
+
+pub struct Entry {
+    pub request: WaitRequest,
+    pub policy: SuppliedPolicy,
+    pub waker: Option<Waker>,
+    /// When it should next be polled.
+    pub wake_at: u64,
+    /// Its permits fall due no earlier, because of its other limits.
+    pub not_before: u64,
+    /// The queue that it waits in meanwhile. It has no reservation here until this is `None`.
+    pub awaited_queue: Option<QueueId>,
+    /// The ticket and the wake-up time of an overdue waiter that it has yielded to.
+    pub yielded_to: Option<(u64, u64)>,
+    /// Whether it has lost a grant by moving it to the time of its release.
+    pub has_lost_grant: bool,
+    /// The permits before it, from an arbitrary origin.
+    offset: i128,
+}
+
+impl Entry {
+    pub fn new(request: WaitRequest, policy: SuppliedPolicy) -> Self {
+        Self {
+            request,
+            policy,
+            waker: None,
+            wake_at: NEVER,
+            not_before: 0,
+            awaited_queue: None,
+            yielded_to: None,
+            has_lost_grant: false,
+            offset: 0,
+        }
+    }
+
+    pub fn get_deadline(&self) -> u64 {
+        self.request.arrived_at.saturating_add(self.request.timeout).max(self.not_before)
+    }
+
+    pub fn is_joint(&self) -> bool {
+        matches!(self.request.kind, WaiterKind::Joint(_))
+    }
+
+    /// The first time at which it counts as not being polled.
+    pub fn get_overdue_time(&self) -> u64 {
+        self.wake_at.saturating_add(self.request.poll_timeout).saturating_add(1)
+    }
+}
+
+pub struct Entries {
+    by_ticket: BTreeMap<u64, Entry>,
+    permits: u128,
+    /// How many entries need each queue.
+    joint_counts: BTreeMap<QueueId, usize>,
+}
+
+impl Entries {
+    pub const fn new() -> Self {
+        Self { by_ticket: BTreeMap::new(), permits: 0, joint_counts: BTreeMap::new() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.by_ticket.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.by_ticket.is_empty()
+    }
+
+    pub fn get_first(&self) -> Option<&Entry> {
+        self.by_ticket.first_key_value().map(|(_, entry)| entry)
+    }
+
+    pub fn get_second(&self) -> Option<&Entry> {
+        self.by_ticket.values().nth(1)
+    }
+
+    pub fn get_entry(&self, ticket: u64) -> Option<&Entry> {
+        self.by_ticket.get(&ticket)
+    }
+
+    pub fn get_entry_mut(&mut self, ticket: u64) -> Option<&mut Entry> {
+        self.by_ticket.get_mut(&ticket)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Entry> {
+        self.by_ticket.values_mut()
+    }
+
+    pub fn insert_entry(&mut self, mut entry: Entry) {
+        let WaitRequest { ticket, permits, ref kind, .. } = entry.request;
+        entry.offset = match self.by_ticket.last_key_value() {
+            None => 0,
+            Some((last_ticket, last)) if *last_ticket < ticket => {
+                last.offset + i128::from(last.request.permits)
+            }
+            Some(_) => self.get_next_offset(ticket).unwrap_or(0) - i128::from(permits),
+        };
+        self.permits += u128::from(permits);
+        kind.get_queue_ids().iter().for_each(|id| *self.joint_counts.entry(*id).or_default() += 1);
+        let replaced = self.by_ticket.insert(ticket, entry);
+        debug_assert!(replaced.is_none());
+    }
+
+    pub fn remove_entry(&mut self, ticket: u64) -> Option<Entry> {
+        let entry = self.by_ticket.remove(&ticket)?;
+        self.permits -= u128::from(entry.request.permits);
+        for id in entry.request.kind.get_queue_ids() {
+            match self.joint_counts.get_mut(id) {
+                Some(count @ 2..) => *count -= 1,
+                _ => _ = self.joint_counts.remove(id),
+            }
+        }
+        Some(entry)
+    }
+
+    pub fn is_needed_by_all(&self, queue_id: QueueId) -> bool {
+        self.joint_counts.get(&queue_id) == Some(&self.len())
+    }
+
+    fn get_next_offset(&self, ticket: u64) -> Option<i128> {
+        self.by_ticket.range(ticket..).next().map(|(_, entry)| entry.offset)
+    }
+
+    /// The permits of the older entries. It is an estimate once one has left or joined out of order,
+    /// and 0 only if there is none.
+    pub fn count_permits_ahead(&self, ticket: u64) -> u128 {
+        let Some(first) = self.get_first().filter(|first| first.request.ticket < ticket) else {
+            return 0;
+        };
+        let Some((_, next)) = self.by_ticket.range(ticket..).next() else { return self.permits };
+        let by_offset = u128::try_from(next.offset - first.offset).unwrap_or(0);
+        by_offset
+            .clamp(first.request.permits.into(), self.permits - u128::from(next.request.permits))
+    }
+}
