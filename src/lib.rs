@@ -31,6 +31,8 @@
 //! | `calendar` | a `FixedWindow` of days, weeks or months in a time zone |
 //! | `futures` | `adapter::ThrottledStream` and `adapter::ThrottledSink` |
 //! | `tower` | `adapter::ThrottleLayer`, for clients |
+//! | `client` | `tower`, with `with_server_feedback` and `adapter::ServerFeedback`, which read a server's response fields |
+//! | `reqwest` | `client` and `tokio`, with `adapter::ThrottleMiddleware` |
 //! | `http` | `http::RuleSet`, and `http::RateLimitLayer` for tower servers |
 //! | `axum` | `http`, with axum's peer address and original URI |
 //! | `actix` | `http`, with `http::actix::RateLimitMiddleware` |
@@ -102,14 +104,22 @@ pub use {
     limiter::any::AnyLimiter,
     limiter::erased::{RateLimiter, SyncRateLimiter},
     limiter::multi::{acquire_all, acquire_all_iter, try_acquire_all, try_acquire_all_iter},
+    outcome::ServerStatus,
     policy::AdjustablePolicy,
 };
 
 /// Compiles the examples in the manual.
-#[cfg(all(doctest, feature = "axum", feature = "calendar", feature = "futures"))]
+#[cfg(all(
+    doctest,
+    feature = "axum",
+    feature = "calendar",
+    feature = "futures",
+    feature = "reqwest"
+))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/policies.md")]
 #[doc = include_str!("../docs/waiting.md")]
+#[doc = include_str!("../docs/clients.md")]
 #[doc = include_str!("../docs/keys.md")]
 #[doc = include_str!("../docs/migrating.md")]
 struct Manual;

@@ -75,6 +75,12 @@ impl Grant {
         part
     }
 
+    /// A copy that must never be settled.
+    #[cfg(feature = "std")]
+    pub(crate) fn duplicate(&self) -> Self {
+        Self { ..*self }
+    }
+
     /// How many permits were granted. [`Grant`] has an example.
     #[inline]
     pub fn get_permits(&self) -> u64 {
@@ -129,6 +135,27 @@ pub struct Status {
     pub remaining: u64,
     /// The time until the limit is as good as unused, if nothing more is granted.
     pub reset_after: Duration,
+}
+
+/// What a server reports of one of its limits, for `apply_server_status`.
+#[cfg(feature = "std")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ServerStatus {
+    /// What `remaining` is after a reset, or 0 if that is not known.
+    pub limit: u64,
+    /// What was left after the request.
+    pub remaining: u64,
+    /// The time until all of `limit` is there again.
+    pub reset_after: Duration,
+    /// Whether permits return evenly until then, as in a token bucket, and not all at once.
+    pub is_refilling: bool,
+}
+
+#[cfg(feature = "std")]
+impl From<Status> for ServerStatus {
+    fn from(Status { limit, remaining, reset_after }: Status) -> Self {
+        Self { limit, remaining, reset_after, is_refilling: false }
+    }
 }
 
 /// A refusal. Nothing was charged.

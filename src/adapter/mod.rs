@@ -5,10 +5,17 @@
 //! | `ThrottledStream`, `ThrottledSink` | `futures` | an item |
 //! | [`ThrottledIo`] | `std` for `Read` and `Write`, `tokio` for their async forms | a byte |
 //! | `ThrottleLayer` | `tower` | a request, or its cost |
+//! | `ThrottleMiddleware` | `reqwest` | a request, or its cost |
 
+#[cfg(feature = "tower")]
+mod client;
+#[cfg(feature = "client")]
+mod feedback;
 mod io;
-#[cfg(any(feature = "futures", feature = "tower"))]
+#[cfg(feature = "futures")]
 mod permit;
+#[cfg(feature = "reqwest")]
+mod reqwest;
 #[cfg(feature = "futures")]
 mod sink;
 #[cfg(feature = "futures")]
@@ -16,9 +23,13 @@ mod stream;
 #[cfg(feature = "tower")]
 mod tower;
 
+#[cfg(feature = "client")]
+pub use feedback::ServerFeedback;
 pub use io::ThrottledIo;
 #[cfg(feature = "futures")]
 pub use {sink::ThrottledSink, stream::ThrottledStream};
 
+#[cfg(feature = "reqwest")]
+pub use self::reqwest::ThrottleMiddleware;
 #[cfg(feature = "tower")]
 pub use self::tower::{Throttle, ThrottleLayer};

@@ -13,7 +13,7 @@ use crate::wait::waiter::wait_for_grant;
 
 impl<'a> PermitWait<'a> {
     #[inline(always)]
-    pub fn poll_permits<L: RateLimiter + ?Sized + 'a>(
+    fn poll_permits<L: RateLimiter + ?Sized + 'a>(
         &mut self,
         limiter: &Arc<L>,
         permits: u64,
@@ -33,7 +33,6 @@ impl<'a> PermitWait<'a> {
     }
 
     /// Waits for one permit. While a leaky bucket's queue is full, it sleeps and tries again.
-    #[cfg(feature = "futures")]
     #[inline]
     pub fn poll_single_permit<L: RateLimiter + 'a>(
         &mut self,

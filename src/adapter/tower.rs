@@ -7,30 +7,51 @@ use std::task::{Context, Poll};
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::permit::PermitWait;
-use crate::RateLimiter;
+use super::client::{Cost, SelectLimit, SharedLimit, UnitCost};
+use crate::limiter::waiting::acquire_erased;
+use crate::outcome::NEVER;
 use crate::wait::BoxFuture;
+use crate::{Grant, RateLimiter};
 
 type BoxError = Box<dyn Error + Send + Sync>;
 
-/// Says how many permits a request of type `R` costs.
-pub trait Cost<R> {
-    fn get_cost(&self, request: &R) -> u64;
+/// Says what a response of type `R` changes.
+pub trait Feedback<R> {
+    fn prepare_request(_limiter: &impl RateLimiter) {}
+
+    fn apply_response(_limiter: &impl RateLimiter, _: &Grant, _: &R, _is_weighted: bool) {}
 }
 
-/// One permit for each request.
+/// Responses change nothing.
 #[derive(Clone, Copy, Debug)]
-pub struct UnitCost;
+pub struct NoFeedback;
 
-impl<R> Cost<R> for UnitCost {
-    fn get_cost(&self, _: &R) -> u64 {
-        1
+impl<R> Feedback<R> for NoFeedback {}
+
+/// The limit follows the fields of HTTP responses.
+#[cfg(feature = "client")]
+#[derive(Clone, Copy, Debug)]
+pub struct HttpFeedback;
+
+#[cfg(feature = "client")]
+impl<B> Feedback<http::Response<B>> for HttpFeedback {
+    fn prepare_request(limiter: &impl RateLimiter) {
+        crate::limiter::limit::follow_server(crate::limiter::erased::get_limit(limiter));
     }
-}
 
-impl<R, F: Fn(&R) -> u64> Cost<R> for F {
-    fn get_cost(&self, request: &R) -> u64 {
-        self(request)
+    fn apply_response(
+        limiter: &impl RateLimiter,
+        grant: &Grant,
+        response: &http::Response<B>,
+        is_weighted: bool,
+    ) {
+        let feedback = super::ServerFeedback::from_response(response.status(), response.headers());
+        super::client::apply_feedback(
+            crate::limiter::erased::get_limit(limiter),
+            grant,
+            feedback,
+            is_weighted,
+        );
     }
 }
 
@@ -50,48 +71,76 @@ impl<R, F: Fn(&R) -> u64> Cost<R> for F {
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct ThrottleLayer<F = UnitCost> {
-    limiter: Arc<dyn RateLimiter>,
+pub struct ThrottleLayer<F = UnitCost, L = SharedLimit, B = NoFeedback> {
+    limit: L,
     cost: F,
+    feedback: B,
 }
 
 impl ThrottleLayer {
-    /// Charges one permit for each request. [`ThrottleLayer`] has an example.
+    /// Charges one permit for each request.
     pub fn new(limiter: impl RateLimiter + 'static) -> Self {
-        Self { limiter: Arc::new(limiter), cost: UnitCost }
+        Self { limit: SharedLimit(Arc::new(limiter)), cost: UnitCost, feedback: NoFeedback }
     }
 
-    /// Sets how many permits a request costs. [`ThrottleLayer`] has an example.
-    pub fn with_cost<R, F: Fn(&R) -> u64 + Clone>(self, cost: F) -> ThrottleLayer<F> {
-        ThrottleLayer { limiter: self.limiter, cost }
+    /// Charges each request to the limit that `select_limit` returns, such as the key for its host.
+    pub fn from_fn<R, L: RateLimiter + 'static, S: Fn(&R) -> L + Clone>(
+        select_limit: S,
+    ) -> ThrottleLayer<UnitCost, S> {
+        ThrottleLayer { limit: select_limit, cost: UnitCost, feedback: NoFeedback }
     }
 }
 
-impl<F> fmt::Debug for ThrottleLayer<F> {
+impl<L, B> ThrottleLayer<UnitCost, L, B> {
+    /// Sets how many permits a request costs. With server feedback, the limit then follows the server's
+    /// tokens, if it reports any.
+    pub fn with_cost<R, F: Fn(&R) -> u64 + Clone>(self, cost: F) -> ThrottleLayer<F, L, B> {
+        ThrottleLayer { limit: self.limit, cost, feedback: self.feedback }
+    }
+}
+
+#[cfg(feature = "client")]
+impl<F, L> ThrottleLayer<F, L> {
+    /// Applies each response's [`ServerFeedback`](super::ServerFeedback) to the limit. The service must
+    /// return an [`http::Response`]. It does not retry.
+    pub fn with_server_feedback(self) -> ThrottleLayer<F, L, HttpFeedback> {
+        ThrottleLayer { limit: self.limit, cost: self.cost, feedback: HttpFeedback }
+    }
+}
+
+impl<F, L, B> fmt::Debug for ThrottleLayer<F, L, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ThrottleLayer").finish_non_exhaustive()
     }
 }
 
-impl<S, F: Clone> Layer<S> for ThrottleLayer<F> {
-    type Service = Throttle<S, F>;
+impl<S, F: Clone, L: Clone, B: Clone> Layer<S> for ThrottleLayer<F, L, B> {
+    type Service = Throttle<S, F, L, B>;
 
-    fn layer(&self, inner: S) -> Throttle<S, F> {
+    fn layer(&self, inner: S) -> Self::Service {
         Throttle { inner, layer: self.clone() }
     }
 }
 
-/// The service that a [`ThrottleLayer`] makes. See there for an example.
-#[derive(Clone, Debug)]
-pub struct Throttle<S, F = UnitCost> {
+/// The service that a [`ThrottleLayer`] makes.
+#[derive(Clone)]
+pub struct Throttle<S, F = UnitCost, L = SharedLimit, B = NoFeedback> {
     inner: S,
-    layer: ThrottleLayer<F>,
+    layer: ThrottleLayer<F, L, B>,
 }
 
-impl<S, F, R> Service<R> for Throttle<S, F>
+impl<S: fmt::Debug, F, L, B> fmt::Debug for Throttle<S, F, L, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Throttle").field("inner", &self.inner).finish_non_exhaustive()
+    }
+}
+
+impl<S, F, L, B, R> Service<R> for Throttle<S, F, L, B>
 where
     S: Service<R, Error: Into<BoxError>, Future: Send> + Clone + Send + 'static,
     F: Cost<R>,
+    L: SelectLimit<R>,
+    B: Feedback<S::Response>,
     R: Send + 'static,
 {
     type Response = S::Response;
@@ -105,14 +154,14 @@ where
 
     fn call(&mut self, request: R) -> Self::Future {
         let permits = self.layer.cost.get_cost(&request);
-        let (limiter, mut inner) = (Arc::clone(&self.layer.limiter), self.inner.clone());
+        let (limiter, mut inner) = (self.layer.limit.select_limit(&request), self.inner.clone());
         Box::pin(async move {
-            if permits > 0 {
-                let mut wait = PermitWait::default();
-                poll_fn(|context| wait.poll_permits(&limiter, permits, context)).await?;
-            }
+            B::prepare_request(&limiter);
+            let grant = acquire_erased(&limiter, permits, NEVER).await?;
             poll_fn(|context| inner.poll_ready(context)).await.map_err(Into::into)?;
-            inner.call(request).await.map_err(Into::into)
+            let response = inner.call(request).await.map_err(Into::into)?;
+            B::apply_response(&limiter, &grant, &response, F::IS_WEIGHTED);
+            Ok(response)
         })
     }
 }

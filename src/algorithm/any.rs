@@ -217,6 +217,21 @@ impl Algorithm for AnyAlgorithm {
         }
     }
 
+    fn count_later_permits(
+        &self,
+        state: &AnyState,
+        word: u64,
+        grant: Refund,
+        ledger: &mut AnyLedger,
+    ) -> Option<u64> {
+        dispatch!(self, state, |algorithm, state| algorithm.count_later_permits(
+            state,
+            word,
+            grant,
+            ledger.as_mut()
+        ))
+    }
+
     fn get_debt(&self, state: &AnyState, word: u64, now: u64) -> Debt {
         dispatch!(self, state, |algorithm, state| algorithm.get_debt(state, word, now))
     }

@@ -178,6 +178,16 @@ impl Algorithm for Gcra {
         (if self.is_prepaid() { BurstKind::Bucket } else { BurstKind::Pacer }, self.rate)
     }
 
+    fn count_later_permits(
+        &self,
+        _: &(),
+        word: u64,
+        grant: Refund,
+        ledger: &mut BucketLedger,
+    ) -> Option<u64> {
+        Some(word.saturating_sub(ledger.find_end(self, grant)?) / self.scale.interval)
+    }
+
     fn get_debt(&self, _: &(), word: u64, now: u64) -> Debt {
         self.compute_debt(word, now)
     }

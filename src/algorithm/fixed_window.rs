@@ -27,6 +27,9 @@ use crate::state::{ObservedState, UpdateError};
 const INDEX_BITS: u32 = 6;
 const INDEX_SHIFT: u32 = RECEIPT_BITS - 1 - INDEX_BITS;
 
+/// Below them are the low bits of the word that the grant left, and a clear bit that a tuple sets.
+const WORD_MASK: u32 = (1 << INDEX_SHIFT) - 2;
+
 #[derive(Clone, Copy, Debug)]
 pub struct WindowCounter {
     pub rate: Rate,
@@ -114,8 +117,10 @@ impl WindowCounter {
     }
 
     #[inline(always)]
-    fn create_reservation(index: u64, due: u64, delay: u64) -> Reservation {
-        Reservation { due, delay, receipt: (index as u32 % (1 << INDEX_BITS)) << INDEX_SHIFT }
+    fn create_reservation(index: u64, word: u64, due: u64, delay: u64) -> Reservation {
+        let receipt =
+            (index as u32 % (1 << INDEX_BITS)) << INDEX_SHIFT | (word << 1) as u32 & WORD_MASK;
+        Reservation { due, delay, receipt }
     }
 
     /// The index of the window that `reservation` was charged to.
@@ -189,7 +194,7 @@ impl WindowCounter {
             words.drain(..words.partition_point(|word| word >> self.shift < current));
             words.push(word.max(current << self.shift));
         }
-        Ok(Ok(Self::create_reservation(index, due, delay)))
+        Ok(Ok(Self::create_reservation(index, observed.get_value(), due, delay)))
     }
 
     /// Changes the permits that are used in the window of `reservation`, or in the current one.
@@ -282,7 +287,7 @@ impl Algorithm for WindowCounter {
             let start = observed.get_value().max(position);
             if start + request.permits <= position + count {
                 observed.swap_state(start + request.permits)?;
-                return Ok(Ok(Self::create_reservation(index, now, 0)));
+                return Ok(Ok(Self::create_reservation(index, start + request.permits, now, 0)));
             }
             if request.max_wait == 0 && start >> self.shift == index && !is_held {
                 return Ok(Err(Denied { wait: end - unix_time }));
@@ -371,6 +376,24 @@ impl Algorithm for WindowCounter {
 
     fn describe_burst(&self) -> (BurstKind, Rate) {
         (BurstKind::Window, self.rate)
+    }
+
+    /// Those of the newest window.
+    fn count_later_permits(
+        &self,
+        _: &(),
+        word: u64,
+        grant: Refund,
+        _: &mut WindowLedger,
+    ) -> Option<u64> {
+        let (reservation, (index, used_permits)) = (grant.reservation, self.unpack_word(word));
+        if self.find_window(self.wall_clock.load_mapping(reservation.due), reservation) < index {
+            return Some(used_permits);
+        }
+        let later_permits =
+            u64::from(((word << 1) as u32).wrapping_sub(reservation.receipt) & WORD_MASK) >> 1;
+        // A refund can have lowered the word below the grant's.
+        (reservation.receipt & 1 == 0 && later_permits < used_permits).then_some(later_permits)
     }
 
     fn get_debt(&self, _: &(), word: u64, now: u64) -> Debt {

@@ -213,6 +213,11 @@ impl BucketLedger {
         Ok(RefundOutcome::Restored)
     }
 
+    /// A lower bound on the TAT that `grant` left.
+    pub(super) fn find_end(&self, gcra: &Gcra, grant: Refund) -> Option<u64> {
+        self.compute_bounds(gcra, grant).map(|bounds| bounds.end)
+    }
+
     /// A position after which no charge falls due.
     fn get_horizon(&self, gcra: &Gcra, arrival_time: u64) -> u64 {
         let unpaid_cost = if gcra.is_prepaid() { 0 } else { gcra.scale.interval };

@@ -416,6 +416,16 @@ pub trait Algorithm: Copy + Send + Sync + 'static {
 
     fn describe_burst(&self) -> (BurstKind, Rate);
 
+    /// The permits that have been granted after `grant`, or more if the state cannot tell them from
+    /// idle time. `None` if it shows nothing of them.
+    fn count_later_permits(
+        &self,
+        state: &Self::State,
+        word: u64,
+        grant: Refund,
+        ledger: &mut Self::Ledger,
+    ) -> Option<u64>;
+
     fn get_debt(&self, state: &Self::State, word: u64, now: u64) -> Debt;
 
     fn get_balance(&self, state: &Self::State, word: u64, now: u64) -> Balance;
@@ -494,6 +504,6 @@ impl Times {
 const OTHER_ALGORITHM: &str = "a saved state is checked against its algorithm";
 
 /// `amount * to / from`, rounded down and saturating.
-fn rescale_amount(amount: u64, from: u64, to: u64) -> u64 {
+pub fn rescale_amount(amount: u64, from: u64, to: u64) -> u64 {
     u64::try_from(u128::from(amount) * u128::from(to) / u128::from(from.max(1))).unwrap_or(u64::MAX)
 }

@@ -34,7 +34,7 @@ use super::{
     Algorithm, Balance, BurstKind, Charge, Debt, Decision, Edit, Origin, QuotaStatus, ReadyTime,
     Refund, RefundOutcome, Request, Reservation, Times,
 };
-use crate::outcome::{Denied, NEVER, UNKNOWN_RECEIPT};
+use crate::outcome::{Denied, NEVER};
 use crate::rate::Rate;
 use crate::state::{ObservedState, UpdateError};
 
@@ -79,7 +79,7 @@ impl Algorithm for SlidingLog {
                 < pool.layout.tick
         {
             observed.swap_state(next)?;
-            return Ok(Ok(Reservation { due: now, delay: 0, receipt: UNKNOWN_RECEIPT }));
+            return Ok(Ok(Reservation { due: now, delay: 0, receipt: receipt::pack_word(next) }));
         }
         let Fit { time: fit_time, spare_permits } =
             pool.load_snapshot(word).find_fit(permits, count, now);
@@ -106,7 +106,7 @@ impl Algorithm for SlidingLog {
             postponement if postponement >= pool.layout.tick => {
                 receipt::pack_postponement(postponement)
             }
-            _ => UNKNOWN_RECEIPT,
+            _ => receipt::pack_word(observed.get_value()),
         };
         Ok(Ok(Reservation { due, delay: due - now, receipt }))
     }
@@ -193,6 +193,31 @@ impl Algorithm for SlidingLog {
 
     fn describe_burst(&self) -> (BurstKind, Rate) {
         (BurstKind::Window, self.rate)
+    }
+
+    fn count_later_permits(
+        &self,
+        pool: &Pool,
+        word: u64,
+        grant: Refund,
+        _: &mut (),
+    ) -> Option<u64> {
+        let (Reservation { due, receipt, .. }, snapshot) =
+            (grant.reservation, pool.load_snapshot(word));
+        let expires_at = due
+            .saturating_add(receipt::unpack_postponement(receipt))
+            .saturating_add(self.rate.period);
+        let index =
+            snapshot.find_first_live(expires_at - 1).clamp(snapshot.get_base() + 1, snapshot.head);
+        let (batch, total) = (snapshot.get_batch(index), snapshot.get_total(snapshot.head));
+        let mut in_batch = batch.permits;
+        if batch.expires_at < expires_at.saturating_add(pool.layout.tick) {
+            let distance = receipt::measure_word(receipt, snapshot.get_word(index));
+            let later_permits =
+                distance.map_or(u64::MAX, |distance| pool.layout.unpack_cursor(distance));
+            in_batch = in_batch.saturating_sub(grant.granted_permits).min(later_permits);
+        }
+        Some(total.saturating_sub(snapshot.get_total(index)) + in_batch)
     }
 
     fn get_debt(&self, pool: &Pool, word: u64, now: u64) -> Debt {

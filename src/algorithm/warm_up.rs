@@ -452,6 +452,28 @@ impl Algorithm for WarmUp {
         (BurstKind::Pacer, self.rate)
     }
 
+    /// Those of the current busy period that fall due later.
+    fn count_later_permits(
+        &self,
+        state: &WarmUpState,
+        word: u64,
+        grant: Refund,
+        _: &mut (),
+    ) -> Option<u64> {
+        let (period, due) = (state.load_period(word), grant.reservation.due);
+        let (mut start, mut end) = (0, period.permits);
+        while start < end {
+            let permits = start.midpoint(end);
+            match self.get_free_time(BusyPeriod { permits, ..period }) < due {
+                true => start = permits + 1,
+                false => end = permits,
+            }
+        }
+        let own_permits =
+            if period.start <= due.saturating_add(1) { grant.granted_permits } else { 0 };
+        Some((period.permits - start).saturating_sub(own_permits))
+    }
+
     /// Warmth is dropped, which only slows the key down.
     fn get_debt(&self, state: &WarmUpState, word: u64, _: u64) -> Debt {
         Debt { permits: 1, repaid_at: self.get_free_time(state.load_period(word)) }

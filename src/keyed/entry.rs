@@ -123,7 +123,8 @@ impl<P: Policy> KeyEntry<P> {
         let is_unused = |member: &dyn Member| {
             member.get_status(&|| now).is_ok_and(|status| status.reset_at <= time)
         };
-        self.get_earlier_debt().repaid_at <= time && self.store.iter_members().all(is_unused)
+        self.get_earlier_debt().repaid_at.max(self.store.server.get_expiry()) <= time
+            && self.store.iter_members().all(is_unused)
     }
 
     /// A hint that `export_word` would succeed, for an entry whose policy is inline.
@@ -133,6 +134,7 @@ impl<P: Policy> KeyEntry<P> {
             .get_usage()
             .1
             .max(self.store.get_pause_end())
+            .max(self.store.server.get_expiry())
             .max(self.get_earlier_debt().repaid_at)
             <= now
     }
@@ -142,7 +144,7 @@ impl<P: Policy> KeyEntry<P> {
         self.get_plan() < UNLISTED_PLAN
             && self.store.get_first_member().export_word(
                 now,
-                &|| self.store.get_pause_end() > now,
+                &|| self.store.get_pause_end().max(self.store.server.get_expiry()) > now,
                 write_successor,
             )
     }
@@ -171,6 +173,7 @@ impl<P: Policy> KeyEntry<P> {
         // With the reference counts, and the allocator's headers.
         (size_of::<Self>()
             + 32
+            + self.store.server.get_heap_bytes()
             + self.store.iter_members().map(|member| member.get_usage().0 + 16).sum::<usize>())
             as u64
     }

@@ -165,7 +165,7 @@ where
                 return Ok(Probe::ready(now));
             }
             state.read_store(self.get_state_id(), |store| {
-                store.probe_request(&Request::new(permits, max_wait), time)
+                store.probe_request(&Request::new(permits, max_wait), true, time)
             })
         })
     }
@@ -174,6 +174,7 @@ where
         let (grant, lock_mode) = match adjustment {
             Adjustment::Refund { grant, lock_mode, .. } => (Some(grant), lock_mode),
             Adjustment::Charge { grant, .. } => (grant, LockMode::Wait),
+            Adjustment::Follow { response } => (response.map(|(grant, _)| grant), LockMode::Wait),
             Adjustment::Pause { .. } => (None, LockMode::Wait),
             Adjustment::Reset => {
                 self.limiter.remove_key(self.hash, self.key);

@@ -271,6 +271,7 @@ where
             );
             copy.store.void_grants(sequence);
             copy.store.extend_pause(store.get_pause_end());
+            copy.store.share_server(store);
             copy
         })
     }
@@ -328,6 +329,7 @@ where
         let is_kept = access != Access::Read
             && (paused_until > now
                 || entry.get_plan() == PINNED_PLAN
+                || entry.store.server.is_set()
                 || entry.get_debts(now) != initial_debts);
         (result, is_kept.then(|| NewState::Boxed(Arc::new(entry))))
     }

@@ -149,6 +149,8 @@ impl<P: Policy> KeyState<'_, P> {
         match self {
             Self::Inline(mut key) => key.observed.retire_if_unchanged().is_ok().then_some(0),
             Self::Entry(entry) => {
+                let is_unused =
+                    |debts: &Debts| is_unused(debts) && entry.store.server.get_expiry() <= time;
                 Some(entry.evict_members(now, lock_mode, is_unused)?.paused_until)
             }
         }

@@ -1,18 +1,17 @@
 //! A limiter of any type.
 
 use std::fmt;
-use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::erased::get_limit;
 use super::erased::{RateLimiter, Seal, SyncRateLimiter, forward_rate_limiter};
-use super::erased::{get_limit, get_timed_store};
-use super::limit::{Limit, charge_permits, pause_grants, reset_limit, settle_grant};
-use super::waiting::try_bypass_queue;
-use crate::algorithm::Request;
-use crate::outcome::{Denied, Grant, Status, to_nanos};
+use super::limit::{
+    Limit, apply_server_status, charge_permits, pause_grants, reset_limit, settle_grant,
+};
+use super::waiting::acquire_erased;
+use crate::outcome::{Denied, Grant, NEVER, ServerStatus, Status, to_nanos};
 use crate::wait::TimedStore;
-use crate::wait::waiter::{poll_budget, wait_for_grant};
 
 /// A [`Limiter`](crate::Limiter) or an owned key handle, whatever its policy and clock: what a
 /// library takes to accept any rate limiter. Clones share the limit.
@@ -64,20 +63,22 @@ impl AnyLimiter {
     ///
     /// # Errors
     /// As [`Limiter::acquire`](crate::Limiter::acquire).
-    pub async fn acquire(&self, n: u64) -> Result<Grant, Denied> {
-        self.acquire_timeout(n, Duration::MAX).await
+    #[inline]
+    pub fn acquire(&self, n: u64) -> impl Future<Output = Result<Grant, Denied>> + Send {
+        acquire_erased(self, n, NEVER)
     }
 
     /// As [`acquire`](Self::acquire), within `timeout`.
     ///
     /// # Errors
     /// As [`Limiter::acquire_timeout`](crate::Limiter::acquire_timeout).
-    pub async fn acquire_timeout(&self, n: u64, timeout: Duration) -> Result<Grant, Denied> {
-        poll_fn(poll_budget).await;
-        match try_bypass_queue(get_limit(self), Request::new(n, 0)) {
-            Some(grant) => Ok(grant),
-            None => Box::pin(wait_for_grant(get_timed_store(self), n, to_nanos(timeout))).await,
-        }
+    #[inline]
+    pub fn acquire_timeout(
+        &self,
+        n: u64,
+        timeout: Duration,
+    ) -> impl Future<Output = Result<Grant, Denied>> + Send {
+        acquire_erased(self, n, to_nanos(timeout))
     }
 
     /// How many single requests would pass now. Takes nothing.
@@ -108,6 +109,11 @@ impl AnyLimiter {
     /// As [`Limiter::pause_grants`](crate::Limiter::pause_grants).
     pub async fn pause_grants(&self, duration: Duration) {
         pause_grants(get_limit(self), to_nanos(duration));
+    }
+
+    /// As [`Limiter::apply_server_status`](crate::Limiter::apply_server_status).
+    pub async fn apply_server_status(&self, grant: &Grant, status: impl Into<ServerStatus>) {
+        apply_server_status(get_limit(self), grant, status.into());
     }
 
     /// As [`Limiter::reset`](crate::Limiter::reset).

@@ -174,7 +174,7 @@ impl<P: Policy, C: Clock> Limit for Limiter<P, C> {
             return Probe::ready(NEVER);
         }
         let request = Request::new(permits, max_wait);
-        self.store.probe_request(&request, self.timeline.get_reader()).expect(NEVER_EVICTED)
+        self.store.probe_request(&request, true, self.timeline.get_reader()).expect(NEVER_EVICTED)
     }
 
     fn adjust_limit(&self, adjustment: Adjustment) -> bool {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 #[cfg(doc)]
 use super::Limiter;
 use super::limit::Limit;
+use crate::outcome::Grant;
 use crate::wait::TimedStore;
 
 /// No other crate can name or make one, so none can call or implement a method that takes it.
@@ -51,6 +52,10 @@ pub trait SyncRateLimiter {
 pub trait RateLimiter: SyncRateLimiter + Send + Sync {
     #[doc(hidden)]
     fn as_timed_store(&self, _: Seal) -> &dyn TimedStore;
+
+    /// One virtual call, where `as_limit` would take three.
+    #[doc(hidden)]
+    fn try_bypass_queue(&self, permits: u64, _: Seal) -> Option<Grant>;
 }
 
 /// Spares a joint request a virtual call for each of its steps.
@@ -83,6 +88,11 @@ macro_rules! forward_rate_limiter {
         impl<$($timed)*> RateLimiter for $type {
             fn as_timed_store(&$this, seal: Seal) -> &dyn TimedStore {
                 $inner.as_timed_store(seal)
+            }
+
+            #[inline(always)]
+            fn try_bypass_queue(&$this, permits: u64, seal: Seal) -> Option<$crate::Grant> {
+                $inner.try_bypass_queue(permits, seal)
             }
         }
     )*};
@@ -126,7 +136,7 @@ macro_rules! implement_rate_limiter {
                 }
 
                 fn get_ready_time(&self, queued_permits: u64, permits: u64) -> (u64, ReadyTime) {
-                    self.read_store(|store, time| store.get_ready_time(queued_permits, permits, None, time))
+                    self.read_store(|store, time| store.get_ready_time(queued_permits, permits, time))
                 }
 
                 fn refund_grant(&self, grant: &$crate::Grant) -> bool {
@@ -166,6 +176,11 @@ macro_rules! implement_rate_limiter {
             impl<$($generics)*> $crate::RateLimiter for $limiter where $($common)* $($timed)* Self: Send {
                 fn as_timed_store(&self, _: Seal) -> &dyn TimedStore {
                     self
+                }
+
+                #[inline(always)]
+                fn try_bypass_queue(&self, permits: u64, _: Seal) -> Option<$crate::Grant> {
+                    $crate::limiter::waiting::try_bypass_queue(self, Request::new(permits, 0))
                 }
             }
         };

@@ -87,6 +87,18 @@ pub fn pause_grants(limit: &dyn Limit, duration: u64) {
 }
 
 #[cfg(feature = "std")]
+pub fn apply_server_status(limit: &dyn Limit, grant: &Grant, status: crate::ServerStatus) {
+    let adjustment = Adjustment::Follow { response: Some((grant, status)) };
+    run_refund_with_waiters(limit, || limit.adjust_limit(adjustment));
+}
+
+/// Makes the limit count its grants from now on, so that the first status need not estimate them.
+#[cfg(feature = "client")]
+pub fn follow_server(limit: &dyn Limit) {
+    limit.adjust_limit(Adjustment::Follow { response: None });
+}
+
+#[cfg(feature = "std")]
 pub fn reset_limit(limit: &dyn Limit) {
     crate::wait::queue::run_reset_with_waiters(limit, || limit.adjust_limit(Adjustment::Reset));
 }

@@ -137,7 +137,32 @@ macro_rules! implement_limiter_methods {
             $crate::limiter::limit::pause_grants(self, $crate::outcome::to_nanos(duration));
         }
 
-        /// Makes the limit as good as new: it forgets every charge, and ends a pause. Queued waiters
+        /// Follows what a server has reported in its response to the request that `grant` paid for.
+        ///
+        /// Until the server's reset, no more is granted than it has left, less what has been granted
+        /// since `grant`. The policy still holds too. The status is ignored if a later grant's has been
+        /// applied, and a reset counts as at most a day away. It takes a [`Status`](crate::Status) too.
+        ///
+        /// ```
+        /// use atomic_limiter::{Limiter, ManualClock, Rate, Status, TokenBucket};
+        /// use std::time::Duration;
+        ///
+        /// let clock = ManualClock::new();
+        /// let limiter = Limiter::with_clock(TokenBucket::new(Rate::per_hour(5_000)), clock.clone());
+        /// let (grant, _in_flight) = (limiter.try_acquire()?, limiter.try_acquire()?);
+        /// let reset_after = Duration::from_secs(60);
+        /// limiter.apply_server_status(&grant, Status { limit: 5_000, remaining: 10, reset_after });
+        /// assert_eq!(limiter.available(), 9);
+        /// clock.advance(reset_after);
+        /// assert_eq!(limiter.available(), 5_000);
+        /// # Ok::<(), atomic_limiter::Denied>(())
+        /// ```
+        #[cfg(feature = "std")]
+        pub fn apply_server_status(&self, grant: &$crate::Grant, status: impl Into<$crate::ServerStatus>) {
+            $crate::limiter::limit::apply_server_status(self, grant, status.into());
+        }
+
+        /// Makes the limit as good as new: it forgets every charge and server status, and ends a pause. Queued waiters
         /// are served from the new state, and settling an earlier grant changes nothing. For a key,
         /// debt that a full table has kept by hash stays.
         ///

@@ -1,10 +1,12 @@
 //! Calls that may wait: one inlined attempt, then the wait queue.
 
 use std::borrow::Borrow;
+use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use super::erased::{RateLimiter, Seal, get_timed_store};
 use super::limit::{Limit, decide_request};
 use crate::algorithm::Request;
 use crate::outcome::{Denied, Grant};
@@ -31,6 +33,27 @@ pub fn acquire_blocking(
         Some(grant) => Ok(grant),
         None => block_for_grant(limit.as_queue_store(), permits, timeout),
     }
+}
+
+/// `acquire_timeout` on a limiter of any type.
+#[inline(always)]
+pub fn acquire_erased(
+    limiter: &impl RateLimiter,
+    permits: u64,
+    timeout: u64,
+) -> impl Future<Output = Result<Grant, Denied>> + Send {
+    let mut wait = PermitWait(None);
+    poll_fn(
+        #[inline(always)]
+        move |context| {
+            wait.poll_grant(
+                context,
+                #[inline(always)]
+                || limiter.try_bypass_queue(permits, Seal(())),
+                || Box::pin(wait_for_grant(get_timed_store(limiter), permits, timeout)),
+            )
+        },
+    )
 }
 
 /// The future of `acquire` on an `L`, which it holds as an `H`. Unlike `poll_fn`, it is always inlined.

@@ -90,6 +90,9 @@ pub trait Member: Sync {
     /// Returns whether anything was restored.
     fn refund_charge(&self, refund: Refund, context: Context) -> Result<bool, Retired>;
 
+    /// As [`Algorithm::count_later_permits`].
+    fn count_later_permits(&self, grant: Refund, time: ReadTime) -> Result<Option<u64>, Retired>;
+
     fn record_refusal(&self, now: u64, time: ReadTime);
 
     fn reset_state(&self, context: Context) -> Result<(), Retired>;
@@ -435,6 +438,22 @@ impl<P: SinglePolicy> Member for MemberStore<P> {
             Ok(RefundOutcome::Unchanged) => Ok(false),
             Err(_) => Err(Retired),
         }
+    }
+
+    fn count_later_permits(&self, grant: Refund, time: ReadTime) -> Result<Option<u64>, Retired> {
+        let Settlements { ledger, min_sequence, .. } = &mut *lock_mutex(&self.settlements);
+        let count = self.update_state(time, |Generation { policy, state, .. }, observed| {
+            let count = (grant.sequence >= *min_sequence).then(|| {
+                policy.get_algorithm().count_later_permits(
+                    state,
+                    observed.get_value(),
+                    grant,
+                    ledger,
+                )
+            });
+            observed.validate_read().map(|()| count.flatten())
+        });
+        count.map_err(|_| Retired)
     }
 
     fn record_refusal(&self, now: u64, time: ReadTime) {

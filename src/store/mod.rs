@@ -7,6 +7,8 @@
 
 #[cfg(feature = "std")]
 mod cache;
+#[cfg_attr(not(feature = "std"), path = "no_feedback.rs")]
+mod feedback;
 mod generation;
 mod layout;
 mod member;
@@ -14,11 +16,13 @@ mod member;
 #[cfg_attr(not(feature = "keyed"), allow(dead_code))]
 mod migration;
 pub mod multi;
+#[cfg(feature = "std")]
+mod server_limit;
 mod settlement;
 mod tuple;
 
 use alloc::vec::Vec;
-use core::sync::atomic::Ordering::{Acquire, Relaxed};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 #[cfg(feature = "std")]
 pub use cache::ThreadCache;
@@ -29,6 +33,8 @@ pub use member::snapshot::Restoration;
 pub use member::{LockMode, Member, MemberStore};
 use migration::Generations;
 pub use multi::Probe;
+#[cfg(feature = "client")]
+pub use server_limit::MAX_SERVER_DELAY;
 pub use settlement::Adjustment;
 
 use crate::algorithm::{Burst, Decision, QuotaStatus, ReadyTime, Request, Reservation};
@@ -58,13 +64,18 @@ pub struct Store<P: PolicyLayout> {
     /// See [`settlement`].
     sequence: AtomicU64,
     reset_sequence: AtomicU64,
-    /// Nothing falls due before this time. It is 0 again after the first grant past it.
+    /// Nothing falls due before this time. It is 0 again after the first grant past it, unless the store
+    /// follows a server.
     paused_until: AtomicU64,
+    pub server: feedback::ServerCell,
 }
 
 impl<P: PolicyLayout> Store<P> {
     /// Each member's receipt takes this many bits of a grant's.
     const RECEIPT_BITS: u32 = RECEIPT_BITS / P::COUNT as u32;
+
+    /// The `paused_until` of a store that follows a server, and has had no pause.
+    const FOLLOWING: u64 = 1;
 
     const_fn! {
         pub const fn new(members: P::Members, state_id: u64, sequence: u64) -> Self {
@@ -74,6 +85,7 @@ impl<P: PolicyLayout> Store<P> {
                 sequence: AtomicU64::new(sequence),
                 reset_sequence: AtomicU64::new(0),
                 paused_until: AtomicU64::new(0),
+                server: feedback::ServerCell::new(),
             }
         }
     }
@@ -105,7 +117,7 @@ impl<P: PolicyLayout> Store<P> {
 
     #[cfg(feature = "keyed")]
     pub fn raise_sequence(&self, sequence: u64) {
-        self.sequence.fetch_max(sequence, core::sync::atomic::Ordering::AcqRel);
+        self.sequence.fetch_max(sequence, AcqRel);
     }
 
     /// As [`MemberStore::take_grown_member`], with everything else that the store has.
@@ -115,6 +127,7 @@ impl<P: PolicyLayout> Store<P> {
         let store = Self::new(members, self.get_state_id(), self.get_sequence());
         store.void_grants(self.reset_sequence.load(Relaxed));
         store.extend_pause(self.get_pause_end());
+        store.share_server(self);
         Some(store)
     }
 
@@ -131,9 +144,22 @@ impl<P: PolicyLayout> Store<P> {
     }
 
     #[inline(always)]
-    pub fn get_pause_end(&self) -> u64 {
+    fn is_fast_path_open(&self) -> bool {
         // Relaxed: it guards no other data, and coherence shows a pause to every later call.
-        self.paused_until.load(Relaxed)
+        self.paused_until.load(Relaxed) == 0
+    }
+
+    fn close_fast_path(&self) {
+        self.paused_until.fetch_max(Self::FOLLOWING, AcqRel);
+    }
+
+    #[inline]
+    pub fn get_pause_end(&self) -> u64 {
+        // Pairs with `close_fast_path`: the server's cell is visible.
+        match self.paused_until.load(Acquire) {
+            Self::FOLLOWING if self.server.is_set() => 0,
+            pause_end => pause_end,
+        }
     }
 
     /// The fast path: one attempt at permits that are due at once, unless there is a pause.
@@ -145,7 +171,7 @@ impl<P: PolicyLayout> Store<P> {
         time: impl Fn() -> u64 + Copy,
     ) -> Attempt<Grant> {
         let sequence = self.get_sequence();
-        if permits == 0 || self.get_pause_end() != 0 {
+        if permits == 0 || !self.is_fast_path_open() {
             return Attempt::NeedsSlowPath;
         }
         let attempt = match P::COUNT {
@@ -183,18 +209,36 @@ impl<P: PolicyLayout> Store<P> {
         if request.permits == 0 {
             return Ok(Ok(self.create_empty_grant()));
         }
-        let (sequence, pause_end) = (self.get_sequence(), self.get_pause_end());
+        let pause_end = self.paused_until.load(Acquire);
+        if pause_end != 0 && self.server.is_set() {
+            return self.reserve_under_server(request, time);
+        }
+        let decision = self.reserve_after_pause(request, pause_end, time)?;
+        if pause_end != 0
+            && decision.as_ref().is_ok_and(|grant| grant.due - grant.delay >= pause_end)
+        {
+            // Reopens the fast path. A failure means that there is a later pause.
+            let _ = self.paused_until.compare_exchange(pause_end, 0, AcqRel, Relaxed);
+            if self.server.is_set() {
+                self.close_fast_path();
+            }
+        }
+        Ok(decision)
+    }
+
+    #[inline(always)]
+    fn reserve_after_pause(
+        &self,
+        request: Request,
+        pause_end: u64,
+        time: ReadTime,
+    ) -> Result<Decision<Grant>, Retired> {
+        let sequence = self.get_sequence();
         let request = Request { not_before: request.not_before.max(pause_end), ..request };
         let decision = match P::COUNT {
             1 => self.get_first_member().try_reserve(&request, time)?,
             _ => tuple::reserve_members(self, request, time)?,
         };
-        if pause_end != 0
-            && decision.is_ok_and(|Reservation { due, delay, .. }| due - delay >= pause_end)
-        {
-            // Reopens the fast path. A failure means that there is a later pause.
-            let _ = self.paused_until.compare_exchange(pause_end, 0, Relaxed, Relaxed);
-        }
         Ok(decision.map(|reservation| self.create_grant(reservation, request.permits, sequence)))
     }
 
@@ -209,14 +253,16 @@ impl<P: PolicyLayout> Store<P> {
     /// rest on a timestamp from before the words were loaded.
     #[inline(always)]
     pub fn fits_now(&self, permits: u64, now: Option<u64>) -> bool {
-        self.get_pause_end() <= now.unwrap_or(0) && P::fits_now(&self.members, permits, now)
+        self.is_fast_path_open() && P::fits_now(&self.members, permits, now)
     }
 
-    /// When `request` could be served. It charges nothing, but records a refusal.
+    /// When `request` could be served. It charges nothing, but records a refusal. `asks_server` is false
+    /// within a decision, which has done so.
     #[inline(always)]
     pub fn probe_request(
         &self,
         request: &Request,
+        asks_server: bool,
         time: impl Fn() -> u64,
     ) -> Result<Probe, Retired> {
         let now = request.get_time(&time);
@@ -228,17 +274,27 @@ impl<P: PolicyLayout> Store<P> {
         }
         // Both are rebuilt, so that the path above need not share the call's memory.
         let request = Request { had_conflict: false, ..*request };
-        let Probe { now, wait, is_admitted } = self.compute_wait(request, &{ time })?;
+        let Probe { now, wait, is_admitted } =
+            self.compute_wait(request, asks_server, &{ time })?;
         Ok(Probe { now, wait, is_admitted })
     }
 
     #[inline(never)]
-    fn compute_wait(&self, request: Request, time: ReadTime) -> Result<Probe, Retired> {
+    fn compute_wait(
+        &self,
+        mut request: Request,
+        asks_server: bool,
+        time: ReadTime,
+    ) -> Result<Probe, Retired> {
+        if asks_server {
+            request.not_before =
+                request.not_before.max(self.server.get_ready_time(request.permits));
+        }
         // A divisible request needs its last permit to pass as a single request.
         let queued_permits = if request.is_divisible { request.permits - 1 } else { 0 };
         let permits = request.permits - queued_permits;
         let (now, ready_time) =
-            self.get_ready_time(queued_permits, permits, request.as_of, time)?;
+            self.get_policy_ready_time(queued_permits, permits, request.as_of, time)?;
         let ready_time = request.restrict_ready_time(ready_time);
         if ready_time.check_wait(now, request.max_wait).is_err() {
             self.iter_members().for_each(|member| member.record_refusal(now, time));
@@ -249,6 +305,18 @@ impl<P: PolicyLayout> Store<P> {
 
     /// The time, and when `permits` could be served after `queued_permits` others.
     pub fn get_ready_time(
+        &self,
+        queued_permits: u64,
+        permits: u64,
+        time: ReadTime,
+    ) -> Result<(u64, ReadyTime), Retired> {
+        let server_time =
+            ReadyTime::new(self.server.get_ready_time(queued_permits.saturating_add(permits)));
+        let (now, ready_time) = self.get_policy_ready_time(queued_permits, permits, None, time)?;
+        Ok((now, ready_time.merge_with(server_time)))
+    }
+
+    fn get_policy_ready_time(
         &self,
         queued_permits: u64,
         permits: u64,
@@ -276,7 +344,7 @@ impl<P: PolicyLayout> Store<P> {
 
     pub fn collect_statuses(&self, time: ReadTime) -> Result<Vec<QuotaStatus>, Retired> {
         let statuses = self.iter_members().map(|member| member.get_status(time));
-        statuses.map(|status| Ok(status?.apply_pause(self.get_pause_end()))).collect()
+        statuses.map(|status| Ok(self.restrict_status(status?))).collect()
     }
 
     #[inline]
@@ -286,6 +354,14 @@ impl<P: PolicyLayout> Store<P> {
             let member_status = member.get_status(time)?;
             status = QuotaStatus { now: member_status.now, ..status.merge_with(member_status) };
         }
-        Ok(status.apply_pause(self.get_pause_end()))
+        Ok(self.restrict_status(status))
+    }
+
+    #[inline]
+    fn restrict_status(&self, status: QuotaStatus) -> QuotaStatus {
+        match self.is_fast_path_open() {
+            true => status,
+            false => self.server.restrict_status(status.apply_pause(self.get_pause_end())),
+        }
     }
 }

@@ -38,9 +38,22 @@ use crate::sync::mark_cold;
 /// `uncharged` counts down for each member, so that a retry after an eviction charges the rest.
 #[derive(Clone, Copy)]
 pub enum Adjustment<'a> {
-    Refund { grant: &'a Grant, permits: u64, lock_mode: LockMode },
-    Charge { grant: Option<&'a Grant>, uncharged: &'a [Cell<u64>; MAX_MEMBERS] },
-    Pause { duration: u64 },
+    Refund {
+        grant: &'a Grant,
+        permits: u64,
+        lock_mode: LockMode,
+    },
+    Charge {
+        grant: Option<&'a Grant>,
+        uncharged: &'a [Cell<u64>; MAX_MEMBERS],
+    },
+    Pause {
+        duration: u64,
+    },
+    #[cfg(feature = "std")]
+    Follow {
+        response: Option<(&'a Grant, crate::ServerStatus)>,
+    },
     Reset,
 }
 
@@ -78,16 +91,19 @@ impl<P: PolicyLayout> Store<P> {
                 is_restored = refund(0)?;
                 // An eviction is not reported from here on: a retry would refund a member twice.
                 (1..P::COUNT).for_each(|index| is_restored |= refund(index).unwrap_or(false));
+                is_restored |=
+                    self.record_server_charge(Some(grant), -i128::from(permits), lock_mode, time);
             }
             Adjustment::Charge { grant, uncharged } => {
-                let min_sequence = Some(self.reset_sequence.load(Relaxed));
-                if grant.is_none_or(|grant| self.find_sequence(grant) >= min_sequence) {
+                if grant.is_none_or(|grant| !self.is_void(grant)) {
+                    let permits = uncharged[P::COUNT - 1].get();
                     // A grant of no permits has no time of its own.
                     let grant = grant.filter(|grant| grant.get_permits() > 0);
                     for (index, member) in self.iter_members().enumerate() {
                         let own_part = grant.and_then(|grant| self.unpack_grant(index, grant, 0));
                         member.add_charge(&uncharged[index], own_part, time)?;
                     }
+                    self.record_server_charge(grant, permits.into(), LockMode::Wait, time);
                 }
             }
             Adjustment::Pause { duration } => {
@@ -96,7 +112,10 @@ impl<P: PolicyLayout> Store<P> {
                 let pause = || self.extend_pause(end);
                 self.get_first_member().run_locked(time, &pause)?;
             }
+            #[cfg(feature = "std")]
+            Adjustment::Follow { response } => self.follow_server(response, time)?,
             Adjustment::Reset => {
+                self.server.forget_server();
                 self.iter_members().try_for_each(|member| member.reset_state(context))?;
                 self.void_grants(self.get_sequence());
                 self.paused_until.store(0, Relaxed);
@@ -144,8 +163,13 @@ impl<P: PolicyLayout> Store<P> {
         Context { time, sequence: &self.sequence, lock_mode }
     }
 
+    /// Whether `grant` is another state's, or from before a reset.
+    pub(super) fn is_void(&self, grant: &Grant) -> bool {
+        self.find_sequence(grant) < Some(self.reset_sequence.load(Relaxed))
+    }
+
     /// The sequence number of `grant`, if this state made it.
-    fn find_sequence(&self, grant: &Grant) -> Option<u64> {
+    pub(super) fn find_sequence(&self, grant: &Grant) -> Option<u64> {
         let sequence = grant.stamp.wrapping_sub(self.get_state_id()) & u64::MAX >> STATE_TAG_BITS;
         (sequence <= self.get_sequence()).then_some(sequence)
     }
@@ -165,7 +189,12 @@ impl<P: PolicyLayout> Store<P> {
     }
 
     /// One member's part of `grant`, if this state made it.
-    fn unpack_grant(&self, index: usize, grant: &Grant, returned_permits: u64) -> Option<Refund> {
+    pub(super) fn unpack_grant(
+        &self,
+        index: usize,
+        grant: &Grant,
+        returned_permits: u64,
+    ) -> Option<Refund> {
         let receipt = unpack_member_receipt(grant.get_receipt(), index, Self::RECEIPT_BITS);
         let reservation = Reservation { due: grant.due, delay: grant.delay, receipt };
         let (sequence, granted_permits) = (self.find_sequence(grant)?, grant.get_permits());

@@ -22,7 +22,7 @@ impl<P: PolicyLayout, T: Fn() -> u64 + Copy> Participants for TupleRequest<'_, P
     #[inline(always)]
     fn probe_request(&mut self) -> Result<Probe, Retired> {
         let sequence = self.store.get_sequence();
-        let probe = self.store.probe_request(&self.request, self.time)?;
+        let probe = self.store.probe_request(&self.request, false, self.time)?;
         (self.sequence, self.now, self.reservation.receipt) = (sequence, probe.now, 0);
         Ok(probe)
     }

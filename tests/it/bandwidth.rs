@@ -181,7 +181,7 @@ fn every_interface_keeps_to_every_tuple_through_changes() {
         );
         let limiter =
             Limiter::with_clock((phases[0][0].policy, phases[0][1].policy), clock.clone());
-        let mut io = ThrottledIo::new(Endpoint::new(usize::MAX >> rng.u32(..3) * 26), &limiter);
+        let mut io = ThrottledIo::new(Endpoint::new(usize::MAX >> (rng.u32(..3) * 26)), &limiter);
         let (mut buffer, mut total) = (vec![0; 1 << 20], 0);
         for limits in phases {
             let context = format!("seed {seed}, {interface:?}, {limits:?}");
@@ -311,8 +311,11 @@ fn pending_transfer_continues_at_new_rate() {
     {
         let [fast, slow] = [100_000, 10].map(|count| create_limits(count)[index]);
         let limiter = create_limiter(fast.policy);
-        let change_policy =
-            |now| (now == 1_505).then(|| limiter.0.set_policy(slow.policy)).unwrap_or(());
+        let change_policy = |now| {
+            if now == 1_505 {
+                limiter.0.set_policy(slow.policy)
+            }
+        };
         let mut moves =
             run_transfers(&limiter, &[(interface, 1 << 20)], 8_000, change_policy).concat();
         moves.retain(|(time, _)| *time > 1_505_000_000);
@@ -325,7 +328,11 @@ fn pending_transfer_continues_at_new_rate() {
 fn closed_limit_holds_transfer_until_reset() {
     let limiter = create_limiter(TokenBucket::new(Rate::per_second(1_000)));
     limiter.0.pause_grants(Duration::MAX);
-    let reset = |now| (now == 2_500).then(|| limiter.0.reset()).unwrap_or(());
+    let reset = |now| {
+        if now == 2_500 {
+            limiter.0.reset()
+        }
+    };
     let moves = run_transfers(&limiter, &[(Interface::AsyncWrite, 100)], 3_100, reset).concat();
     assert!((2_500_000_000..=3 * SECOND).contains(&moves[0].0), "{:?}", moves[0]);
 }

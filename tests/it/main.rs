@@ -8,6 +8,8 @@ mod any_limiter;
 mod any_policy;
 #[cfg(feature = "tokio")]
 mod bandwidth;
+#[cfg(all(feature = "keyed", feature = "reqwest"))]
+mod clients;
 #[cfg(all(feature = "calendar", feature = "keyed", feature = "serde"))]
 mod fixed_window;
 mod guarantees;
@@ -35,6 +37,10 @@ mod rate;
 mod redis;
 mod reference;
 mod reset;
+#[cfg(feature = "client")]
+mod response_fields;
+#[cfg(feature = "keyed")]
+mod server_status;
 mod settlement;
 mod sharded;
 #[cfg(all(feature = "keyed", feature = "serde"))]

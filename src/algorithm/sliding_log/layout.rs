@@ -87,6 +87,10 @@ impl Layout {
         word >> self.expiry_shift
     }
 
+    pub fn unpack_cursor(&self, word: u64) -> u64 {
+        (word & self.cursor_mask) >> 1
+    }
+
     /// The open word with this expiry, and `permits` more than `word`. The sum may wrap.
     #[inline(always)]
     pub fn advance_word(&self, word: u64, expiry: u64, permits: u64) -> u64 {

@@ -263,13 +263,17 @@ impl Snapshot<'_> {
     }
 
     #[inline(always)]
-    pub fn get_expiry_time(&self, index: u64) -> u64 {
-        let word = if index < self.head {
+    pub fn get_word(&self, index: u64) -> u64 {
+        if index < self.head {
             get_circular(self.entries, index).word.load(Acquire)
         } else {
             self.word
-        };
-        self.pool.layout.get_expiry_time(word)
+        }
+    }
+
+    #[inline(always)]
+    pub fn get_expiry_time(&self, index: u64) -> u64 {
+        self.pool.layout.get_expiry_time(self.get_word(index))
     }
 
     /// The newest total, less the permits that are kept in the batches after `index`.
