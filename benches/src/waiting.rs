@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use atomic_limiter::{LeakyBucket, Limiter, Rate, TokenBucket};
+use atomic_limiter::{LeakyBucket, Limiter, Rate, TokenBucket, acquire_all};
 use governor::RateLimiter;
 
 use benches::harness::Report;
@@ -48,21 +48,33 @@ pub fn time_waiting(report: &mut Report) {
             let limiter = limiter.clone();
             async move { assert!(limiter.acquire(1).await.is_ok()) }
         });
-        let governor = Arc::new(RateLimiter::direct(
-            to_quota(rate).allow_burst(NonZeroU32::new(burst).unwrap()),
-        ));
-        let theirs = (task_count == 10_000).then(|| {
-            run_waiters(task_count, burst, || {
-                let governor = governor.clone();
-                async move { governor.until_ready().await }
-            })
+        let limiters = Arc::new([(); 2].map(|()| Limiter::new(limiter.get_policy())));
+        let joint = run_waiters(task_count, burst, || {
+            let limiters = limiters.clone();
+            async move { assert!(acquire_all([(&limiters[0], 1), (&limiters[1], 1)]).await.is_ok()) }
         });
-        for (index, unit) in ["% of the rate", "µs of CPU each"].into_iter().enumerate() {
-            let figures: Vec<_> = [("", ours[index])]
-                .into_iter()
-                .chain(theirs.map(|theirs| ("governor", theirs[index])))
-                .collect();
-            report.add_figures(format!("{task_count} waiters served in 1 s, {unit}"), &figures);
+        let create_governor =
+            || RateLimiter::direct(to_quota(rate).allow_burst(NonZeroU32::new(burst).unwrap()));
+        for (name, ours, limit_count) in [("waiters", ours, 1), ("waiters on two limits", joint, 2)]
+        {
+            let governors: Arc<[_]> = (0..limit_count).map(|_| create_governor()).collect();
+            let theirs = (task_count == 10_000).then(|| {
+                run_waiters(task_count, burst, || {
+                    let governors = governors.clone();
+                    async move {
+                        for governor in &*governors {
+                            governor.until_ready().await;
+                        }
+                    }
+                })
+            });
+            for (index, unit) in ["% of the rate", "µs of CPU each"].into_iter().enumerate() {
+                let figures: Vec<_> = [("", ours[index])]
+                    .into_iter()
+                    .chain(theirs.map(|theirs| ("governor", theirs[index])))
+                    .collect();
+                report.add_figures(format!("{task_count} {name} served in 1 s, {unit}"), &figures);
+            }
         }
     }
     let runtime = tokio::runtime::Runtime::new().unwrap();

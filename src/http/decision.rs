@@ -15,9 +15,12 @@ use super::path_variants::{collect_variants, is_plain};
 use super::pattern::{Matches, Patterns};
 use super::rule::KeyKind;
 use crate::algorithm::QuotaStatus;
-use crate::limiter::multi::{Charge, reserve_charges, wait_for_grants};
+use crate::limiter::erased::get_timed_store;
+use crate::limiter::multi::{Charge, reserve_charges};
 use crate::outcome::{Denied, Grant};
 use crate::wait::QueueStore;
+use crate::wait::TimedStore;
+use crate::wait::joint::{JointLimit, JointResult, acquire_jointly};
 
 /// A decision, before its response is made.
 pub(super) enum Outcome {
@@ -313,9 +316,8 @@ impl CompiledRules {
         if self.redis.is_some() {
             return self.decide_on_redis(charges, &members).await;
         }
-        let requests: Vec<_> =
-            members.iter().map(|member| (member.select_local(), member.charge.permits)).collect();
-        match wait_for_grants(&requests, |index| members[index].rule.source.max_wait).await {
+        let limiters: Vec<_> = members.iter().map(MemberCharge::select_local).collect();
+        match wait_for_members(&members, limiters.iter().map(get_timed_store).collect()).await {
             Ok(grants) => {
                 let delay = grants.iter().map(|grant| grant.delay).max().unwrap_or(0);
                 self.build_local_admission(
@@ -349,6 +351,19 @@ impl CompiledRules {
     }
 }
 
+/// Waits for each member's store up to its rule's `max_wait`.
+async fn wait_for_members(
+    members: &[MemberCharge<'_>],
+    stores: Vec<&dyn TimedStore>,
+) -> JointResult {
+    let limits = std::iter::zip(members, stores).map(|(member, store)| JointLimit {
+        store,
+        permits: member.charge.permits,
+        timeout: member.rule.source.max_wait,
+    });
+    acquire_jointly(&limits.collect::<Vec<_>>()).await
+}
+
 fn reserve_local_members(
     members: &[MemberCharge<'_>],
     max_wait: u64,
@@ -365,12 +380,11 @@ fn reserve_local_members(
 
 #[cfg(feature = "redis")]
 mod remote {
-    use super::{MemberCharge, MemberGrants};
+    use super::{MemberCharge, MemberGrants, wait_for_members};
     use crate::algorithm::Request;
     use crate::outcome::{Denied, Grant};
     use crate::redis::operations::{CancellableReservation, KeyCalls};
     use crate::wait::QueueStore;
-    use crate::wait::joint::{JointLimit, acquire_jointly};
 
     /// Charges every member in one script call, which it queues before it returns.
     pub fn reserve_members(
@@ -419,16 +433,7 @@ mod remote {
             }
         }
         let keys: Vec<_> = members.iter().filter_map(MemberCharge::select_remote).collect();
-        let limits: Vec<_> = members
-            .iter()
-            .zip(&keys)
-            .map(|(member, store)| JointLimit {
-                store,
-                permits: member.charge.permits,
-                timeout: member.rule.source.max_wait,
-            })
-            .collect();
-        let grants = acquire_jointly(&limits).await?;
+        let grants = wait_for_members(members, keys.iter().map(|key| key as _).collect()).await?;
         let delay = grants.iter().map(|grant| grant.delay).max().unwrap_or(0);
         Ok((
             grants

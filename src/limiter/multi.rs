@@ -4,15 +4,18 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::iter::zip;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
 use super::erased::{RateLimiter, SyncRateLimiter, get_limit, get_timed_store};
+use super::limit::Limit;
 use crate::algorithm::{Decision, Request};
 use crate::outcome::{Denied, Grant, NEVER};
 use crate::store::multi::{Participants, Probe, reserve_all};
 use crate::store::{Adjustment, LockMode};
 use crate::wait::can_bypass_queue;
 use crate::wait::joint::{JointLimit, acquire_jointly};
-use crate::wait::waiter::poll_budget;
+use crate::wait::waiter::{PermitWait, poll_budget};
 
 /// Up to this many limiters are compared in pairs, which is faster than hashing them.
 const MAX_PAIRWISE_COUNT: usize = 16;
@@ -105,22 +108,6 @@ pub fn reserve_charges(
     decision.map_err(|denied| (request.blocking_index, denied))
 }
 
-/// As [`reserve_charges`], but waits for each limiter up to the timeout for its index.
-pub async fn wait_for_grants(
-    requests: &[(impl RateLimiter, u64)],
-    get_timeout: impl Fn(usize) -> u64,
-) -> Result<Vec<Grant>, (usize, Denied)> {
-    let mut limits = Vec::new();
-    for (index, &(ref limiter, permits)) in requests.iter().enumerate() {
-        limits.push(JointLimit {
-            store: get_timed_store(limiter),
-            permits,
-            timeout: get_timeout(index),
-        });
-    }
-    acquire_jointly(&limits).await
-}
-
 fn collect_grants(mut charges: Vec<Charge>) -> Vec<Grant> {
     charges.iter_mut().map(Charge::take_grant).collect()
 }
@@ -178,13 +165,19 @@ fn can_bypass_queues(requests: &[(impl SyncRateLimiter, u64)]) -> bool {
     requests.iter().all(|(limiter, permits)| can_bypass_queue(get_limit(limiter), *permits))
 }
 
-/// As [`wait_for_grants`], for limiters that may repeat.
+/// Waits for limiters that may repeat.
 async fn wait_for_all(requests: &[(impl RateLimiter, u64)]) -> Result<Vec<Grant>, Denied> {
-    let mut charges: Vec<_> = requests.iter().map(Charge::new).collect();
-    merge_charges(requests, &mut charges);
-    let merged: Vec<_> =
-        zip(requests, &charges).map(|(request, charge)| (&request.0, charge.permits)).collect();
-    let grants = wait_for_grants(&merged, |_| NEVER).await.map_err(|(_, denied)| denied)?;
+    let create_charges = || {
+        let mut charges: Vec<_> = requests.iter().map(Charge::new).collect();
+        merge_charges(requests, &mut charges);
+        charges
+    };
+    let limits = zip(requests, create_charges()).map(|((limiter, _), Charge { permits, .. })| {
+        JointLimit { store: get_timed_store(limiter), permits, timeout: NEVER }
+    });
+    let grants =
+        acquire_jointly(&limits.collect::<Box<[_]>>()).await.map_err(|(_, denied)| denied)?;
+    let mut charges = create_charges();
     zip(&mut charges, grants).for_each(|(charge, grant)| charge.decision = Ok(grant));
     split_grants(requests, &mut charges);
     Ok(collect_grants(charges))
@@ -212,7 +205,13 @@ async fn wait_for_all(requests: &[(impl RateLimiter, u64)]) -> Result<Vec<Grant>
 pub fn try_acquire_all<const N: usize>(
     requests: [(&dyn SyncRateLimiter, u64); N],
 ) -> Result<[Grant; N], Denied> {
-    let requests = requests.map(|(limiter, permits)| (get_limit(limiter), permits));
+    try_acquire_array(requests.map(|(limiter, permits)| (get_limit(limiter), permits)))
+}
+
+#[inline(always)]
+fn try_acquire_array<const N: usize>(
+    requests: [(&dyn Limit, u64); N],
+) -> Result<[Grant; N], Denied> {
     let mut charges = requests.each_ref().map(Charge::new);
     try_acquire_charges(&requests, &mut charges)
         .map(|()| charges.each_mut().map(Charge::take_grant))
@@ -234,16 +233,39 @@ pub fn try_acquire_all<const N: usize>(
 ///
 /// # Errors
 /// If a cost can never fit, or a leaky bucket's queue would overflow.
-pub async fn acquire_all<const N: usize>(
+#[inline(always)]
+pub fn acquire_all<const N: usize>(
     requests: [(&dyn RateLimiter, u64); N],
-) -> Result<[Grant; N], Denied> {
-    poll_fn(poll_budget).await;
-    if can_bypass_queues(&requests)
-        && let Ok(grants) = try_acquire_all(requests.map(|(limiter, n)| (limiter as _, n)))
-    {
-        return Ok(grants);
+) -> impl Future<Output = Result<[Grant; N], Denied>> + Send {
+    AcquireAll { requests, wait: PermitWait(None) }
+}
+
+/// Unlike an `async fn`, it is always inlined, so that the compiler can resolve its virtual calls.
+struct AcquireAll<'a, const N: usize> {
+    requests: [(&'a dyn RateLimiter, u64); N],
+    wait: PermitWait<'a, [Grant; N]>,
+}
+
+impl<const N: usize> Future for AcquireAll<'_, N> {
+    type Output = Result<[Grant; N], Denied>;
+
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let requests = self.requests;
+        self.wait.poll_grant(
+            context,
+            #[inline(always)]
+            move || {
+                let requests = requests.map(|(limiter, permits)| (get_limit(limiter), permits));
+                if can_bypass_queues(&requests) { try_acquire_array(requests).ok() } else { None }
+            },
+            move || {
+                Box::pin(async move {
+                    Ok(wait_for_all(&requests).await?.try_into().expect("each request has a grant"))
+                })
+            },
+        )
     }
-    Ok(Box::pin(wait_for_all(&requests)).await?.try_into().expect("each request has a grant"))
 }
 
 /// As [`try_acquire_all`], for a number of limiters that is known only at run time.

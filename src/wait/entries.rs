@@ -84,8 +84,8 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn new(request: WaitRequest, policy: SuppliedPolicy) -> Self {
-        Self {
+    pub fn new(request: WaitRequest, policy: SuppliedPolicy) -> Box<Self> {
+        Box::new(Self {
             request,
             policy,
             waker: None,
@@ -95,7 +95,7 @@ impl Entry {
             yielded_to: None,
             has_lost_grant: false,
             offset: 0,
-        }
+        })
     }
 
     pub fn get_deadline(&self) -> u64 {
@@ -113,7 +113,8 @@ impl Entry {
 }
 
 pub struct Entries {
-    by_ticket: BTreeMap<u64, Entry>,
+    /// Boxed, since the map moves its values at each change.
+    by_ticket: BTreeMap<u64, Box<Entry>>,
     permits: u128,
     /// How many entries need each queue.
     joint_counts: BTreeMap<QueueId, usize>,
@@ -133,33 +134,33 @@ impl Entries {
     }
 
     pub fn get_first(&self) -> Option<&Entry> {
-        self.by_ticket.first_key_value().map(|(_, entry)| entry)
+        self.by_ticket.first_key_value().map(|(_, entry)| &**entry)
     }
 
     pub fn get_second(&self) -> Option<&Entry> {
-        self.by_ticket.values().nth(1)
+        self.by_ticket.values().nth(1).map(|entry| &**entry)
     }
 
     pub fn get_entry(&self, ticket: u64) -> Option<&Entry> {
-        self.by_ticket.get(&ticket)
+        self.find_next(ticket).filter(|entry| entry.request.ticket == ticket)
     }
 
     pub fn get_entry_mut(&mut self, ticket: u64) -> Option<&mut Entry> {
-        self.by_ticket.get_mut(&ticket)
+        self.by_ticket.get_mut(&ticket).map(|entry| &mut **entry)
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Entry> {
-        self.by_ticket.values_mut()
+        self.by_ticket.values_mut().map(|entry| &mut **entry)
     }
 
-    pub fn insert_entry(&mut self, mut entry: Entry) {
+    pub fn insert_entry(&mut self, mut entry: Box<Entry>) {
         let WaitRequest { ticket, permits, ref kind, .. } = entry.request;
         entry.offset = match self.by_ticket.last_key_value() {
             None => 0,
             Some((last_ticket, last)) if *last_ticket < ticket => {
                 last.offset + i128::from(last.request.permits)
             }
-            Some(_) => self.get_next_offset(ticket).unwrap_or(0) - i128::from(permits),
+            Some(_) => self.find_next(ticket).map_or(0, |next| next.offset) - i128::from(permits),
         };
         self.permits += u128::from(permits);
         kind.get_queue_ids().iter().for_each(|id| *self.joint_counts.entry(*id).or_default() += 1);
@@ -167,7 +168,7 @@ impl Entries {
         debug_assert!(replaced.is_none());
     }
 
-    pub fn remove_entry(&mut self, ticket: u64) -> Option<Entry> {
+    pub fn remove_entry(&mut self, ticket: u64) -> Option<Box<Entry>> {
         let entry = self.by_ticket.remove(&ticket)?;
         self.permits -= u128::from(entry.request.permits);
         for id in entry.request.kind.get_queue_ids() {
@@ -183,8 +184,15 @@ impl Entries {
         self.joint_counts.get(&queue_id) == Some(&self.len())
     }
 
-    fn get_next_offset(&self, ticket: u64) -> Option<i128> {
-        self.by_ticket.range(ticket..).next().map(|(_, entry)| entry.offset)
+    /// The first entry from `ticket` on. Nearly every caller is the oldest or the newest.
+    fn find_next(&self, ticket: u64) -> Option<&Entry> {
+        let (first, last) = (self.by_ticket.first_key_value()?, self.by_ticket.last_key_value()?);
+        let (_, entry) = match ticket {
+            _ if ticket <= *first.0 => first,
+            _ if ticket >= *last.0 => Some(last).filter(|_| ticket == *last.0)?,
+            _ => self.by_ticket.range(ticket..).next()?,
+        };
+        Some(entry)
     }
 
     /// The permits of the older entries. It is an estimate once one has left or joined out of order,
@@ -193,7 +201,7 @@ impl Entries {
         let Some(first) = self.get_first().filter(|first| first.request.ticket < ticket) else {
             return 0;
         };
-        let Some((_, next)) = self.by_ticket.range(ticket..).next() else { return self.permits };
+        let Some(next) = self.find_next(ticket) else { return self.permits };
         let by_offset = u128::try_from(next.offset - first.offset).unwrap_or(0);
         by_offset
             .clamp(first.request.permits.into(), self.permits - u128::from(next.request.permits))

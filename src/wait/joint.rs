@@ -159,8 +159,11 @@ impl<'a> JointWaiter<'a> {
                     has_estimate: true,
                 }
             };
-        let limits = limits.iter().enumerate().filter(|(_, limit)| limit.permits > 0);
-        let mut parts: Vec<_> = limits.map(create_part).collect();
+        // `collect` would leave spare capacity, which adds up over many waiters.
+        let mut parts = Vec::with_capacity(limits.len());
+        parts.extend(
+            limits.iter().enumerate().filter(|(_, limit)| limit.permits > 0).map(create_part),
+        );
         let queue_ids: Arc<[_]> = parts.iter().map(Part::get_queue_id).collect();
         parts.iter_mut().for_each(|part| part.request.kind = WaiterKind::Joint(queue_ids.clone()));
         Self { parts, bottleneck: None, wake_at: None, timer_index: 0 }

@@ -40,7 +40,7 @@ pub struct WaitQueue {
 struct QueueState {
     waiting: Entries,
     /// Joint waiters that will need this limit at their `not_before`, by ticket.
-    claims: BTreeMap<u64, Entry>,
+    claims: BTreeMap<u64, Box<Entry>>,
     /// Results that their waiters have not collected, by ticket.
     finished: BTreeMap<u64, Result<Grant, Denied>>,
     /// It belongs to the first entry, unless an older one has joined that could not recall it.
@@ -74,6 +74,7 @@ enum Stage {
 /// One operation under the queue's lock. It collects wakers, which run after the lock is released.
 struct QueueUpdate<'a> {
     state: &'a mut QueueState,
+    is_active: &'a AtomicU64,
     store: &'a dyn QueueStore,
     wakers: &'a mut Vec<Waker>,
     /// The ticket and the waker of the waiter that is being polled.
@@ -120,13 +121,13 @@ impl QueueUpdate<'_> {
         self.with_store(&entry.policy, operation)
     }
 
-    fn create_entry(&mut self, request: &WaitRequest) -> Entry {
+    fn create_entry(&mut self, request: &WaitRequest) -> Box<Entry> {
         self.state.lateness.slack = request.slack;
         Entry::new(request.clone(), self.store.get_supplied_policy())
     }
 
     /// Removes an entry with its reservation, and wakes its waiter.
-    fn remove_entry(&mut self, ticket: u64) -> Option<Entry> {
+    fn remove_entry(&mut self, ticket: u64) -> Option<Box<Entry>> {
         self.drop_reservation(ticket);
         let mut entry = self.state.waiting.remove_entry(ticket)?;
         self.wakers.extend(entry.waker.take());
@@ -202,6 +203,7 @@ impl WaitQueue {
         let mut state = lock_mutex(&self.state);
         let mut update = QueueUpdate {
             state: &mut state,
+            is_active: &self.is_active,
             store,
             wakers: &mut wakers,
             poller,

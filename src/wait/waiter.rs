@@ -87,18 +87,23 @@ pub async fn wait_for_grant(
 /// A wait for permits that a `poll` method can own. It allocates only if it queues, and dropping it
 /// then costs no permit.
 // The mutex is never locked. It only keeps the adapters `Sync`.
-#[derive(Default)]
-pub struct PermitWait<'a>(pub Option<Mutex<BoxFuture<'a, Result<Grant, Denied>>>>);
+pub struct PermitWait<'a, T = Grant>(pub Option<Mutex<BoxFuture<'a, Result<T, Denied>>>>);
 
-impl<'a> PermitWait<'a> {
+impl<T> Default for PermitWait<'_, T> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+impl<'a, T> PermitWait<'a, T> {
     /// The closures count only on the call that starts a wait.
     #[inline(always)]
     pub fn poll_grant(
         &mut self,
         context: &mut Context<'_>,
-        try_bypass_queue: impl FnOnce() -> Option<Grant>,
-        start_wait: impl FnOnce() -> BoxFuture<'a, Result<Grant, Denied>>,
-    ) -> Poll<Result<Grant, Denied>> {
+        try_bypass_queue: impl FnOnce() -> Option<T>,
+        start_wait: impl FnOnce() -> BoxFuture<'a, Result<T, Denied>>,
+    ) -> Poll<Result<T, Denied>> {
         if self.0.is_none() {
             ready!(poll_budget(context));
             if let Some(grant) = try_bypass_queue() {

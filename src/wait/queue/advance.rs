@@ -1,5 +1,6 @@
 //! Reserves for the head of a queue, and releases it when it is due.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 
 use super::{HeadReservation, QueueUpdate, Stage};
@@ -93,6 +94,8 @@ impl QueueUpdate<'_> {
         if self.promote_claim(ticket) {
             return true;
         }
+        // A refund that follows the reservation must see the waiter.
+        self.is_active.store(1, Relaxed);
         self.state.ramp.record_pause(self.store.get_pause_end(), now);
         let as_of = self.state.lateness.get_catch_up_time(now);
         let head = self.state.waiting.get_entry(ticket).expect("the head is in the queue");

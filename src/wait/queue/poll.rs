@@ -131,7 +131,10 @@ impl QueueUpdate<'_> {
     }
 
     fn find_entry_or_claim(&mut self, ticket: u64) -> Option<&mut Entry> {
-        self.state.waiting.get_entry_mut(ticket).or_else(|| self.state.claims.get_mut(&ticket))
+        self.state
+            .waiting
+            .get_entry_mut(ticket)
+            .or_else(|| Some(&mut **self.state.claims.get_mut(&ticket)?))
     }
 
     fn poll_request(
