@@ -116,13 +116,20 @@ pub struct Entries {
     /// Boxed, since the map moves its values at each change.
     by_ticket: BTreeMap<u64, Box<Entry>>,
     permits: u128,
+    /// The offset of an entry that joins last.
+    end_offset: i128,
     /// How many entries need each queue.
     joint_counts: BTreeMap<QueueId, usize>,
 }
 
 impl Entries {
     pub const fn new() -> Self {
-        Self { by_ticket: BTreeMap::new(), permits: 0, joint_counts: BTreeMap::new() }
+        Self {
+            by_ticket: BTreeMap::new(),
+            permits: 0,
+            end_offset: 0,
+            joint_counts: BTreeMap::new(),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -155,13 +162,11 @@ impl Entries {
 
     pub fn insert_entry(&mut self, mut entry: Box<Entry>) {
         let WaitRequest { ticket, permits, ref kind, .. } = entry.request;
-        entry.offset = match self.by_ticket.last_key_value() {
-            None => 0,
-            Some((last_ticket, last)) if *last_ticket < ticket => {
-                last.offset + i128::from(last.request.permits)
-            }
-            Some(_) => self.find_next(ticket).map_or(0, |next| next.offset) - i128::from(permits),
-        };
+        let next = self.find_next(ticket);
+        entry.offset = next.map_or(self.end_offset, |next| next.offset - i128::from(permits));
+        if next.is_none() || self.count_permits_ahead(ticket) > 0 {
+            self.end_offset += i128::from(permits);
+        }
         self.permits += u128::from(permits);
         kind.get_queue_ids().iter().for_each(|id| *self.joint_counts.entry(*id).or_default() += 1);
         let replaced = self.by_ticket.insert(ticket, entry);

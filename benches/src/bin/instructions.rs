@@ -146,6 +146,12 @@ const CASES: &[Case] = &[
         let [first, second] = [BUCKET; 2].map(create_untimed);
         repeat_call(count, || try_acquire_all([(black_box(&first), 1), (black_box(&second), 1)]));
     }),
+    ("untimed-acquire-all", |count| {
+        let [first, second] = [BUCKET; 2].map(create_untimed);
+        repeat_call(count, || {
+            poll_once(acquire_all([(black_box(&first), 1), (black_box(&second), 1)]))
+        });
+    }),
     ("leaky-granted", |count| repeat_direct(count, LeakyBucket::new(UNREACHED_RATE))),
     ("leaky-refused", |count| repeat_direct(count, LeakyBucket::new(EXHAUSTED_RATE))),
     ("bursty-granted", |count| repeat_direct(count, SmoothBursty::new(UNREACHED_RATE))),

@@ -3,6 +3,7 @@ mod outages;
 mod plans;
 mod server;
 mod stored_state;
+mod waiting;
 
 use atomic_limiter::redis::{RedisLimiter, RedisPolicy, Server};
 use atomic_limiter::{AnyPolicy, LeakyBucket, Rate, SlidingWindow, SmoothWarmingUp, TokenBucket};

@@ -1,0 +1,60 @@
+//! `max_wait` on several rules, with a wait queue in each replica.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
+
+use atomic_limiter::http::{Decision, RequestHead, RuleSet};
+use futures::future::join_all;
+use http::{HeaderMap, Method};
+
+use super::create_rule_set;
+use super::server::Node;
+use crate::support::millis;
+
+const RULES: &str = "rule=[
+    {name='a', path='/a/*', key='global', rate='40/s', policy='leaky-bucket', max_wait='1h'},
+    {name='b', path='/*/b', key='global', rate='2/40ms', policy='sliding-window', max_wait='1h'},
+]";
+
+async fn send_request(rules: &RuleSet, path: &str) {
+    let (uri, headers) = (path.parse().unwrap(), HeaderMap::new());
+    let request = RequestHead::new(&Method::GET, &uri, &headers, None);
+    assert!(matches!(rules.decide_request(&request).await, Decision::Granted(_)));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn replicas_serve_joint_waiters_within_both_rules() {
+    let node = Node::start_node("").await;
+    let (replicas, start) =
+        ([(); 2].map(|()| create_rule_set(&node.get_url(), RULES)), Instant::now());
+    let requests = join_all((0..41).map(|index| send_request(&replicas[index % 2], "/a/b")));
+    tokio::time::timeout(millis(60_000), requests).await.unwrap();
+    assert!(start.elapsed() >= millis(990), "{:?}", start.elapsed());
+    println!("41 requests in {:?}", start.elapsed());
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn other_replicas_waiters_do_not_starve_joint_waiter() {
+    let node = Node::start_node("").await;
+    let ([own, other], is_done) =
+        ([(); 2].map(|()| create_rule_set(&node.get_url(), RULES)), AtomicBool::new(false));
+    let saturate_rule = async |path| {
+        while !is_done.load(Relaxed) {
+            send_request(&other, path).await;
+        }
+    };
+    let send_joint_requests = async {
+        let start = Instant::now();
+        for _ in 0..10 {
+            send_request(&own, "/a/b").await;
+        }
+        is_done.store(true, Relaxed);
+        println!("10 requests in {:?}", start.elapsed());
+    };
+    let others = join_all(["/a/x", "/x/b"].repeat(3).into_iter().map(&saturate_rule));
+    tokio::time::timeout(millis(60_000), async { tokio::join!(others, send_joint_requests) })
+        .await
+        .unwrap();
+}
