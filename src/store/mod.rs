@@ -209,14 +209,24 @@ impl<P: PolicyLayout> Store<P> {
         if request.permits == 0 {
             return Ok(Ok(self.create_empty_grant()));
         }
+        match self.is_fast_path_open() {
+            true => self.reserve_after_pause(request, 0, time),
+            false => self.reserve_with_closed_fast_path(request, time),
+        }
+    }
+
+    #[cold]
+    fn reserve_with_closed_fast_path(
+        &self,
+        request: Request,
+        time: ReadTime,
+    ) -> Result<Decision<Grant>, Retired> {
         let pause_end = self.paused_until.load(Acquire);
-        if pause_end != 0 && self.server.is_set() {
+        if self.server.is_set() {
             return self.reserve_under_server(request, time);
         }
         let decision = self.reserve_after_pause(request, pause_end, time)?;
-        if pause_end != 0
-            && decision.as_ref().is_ok_and(|grant| grant.due - grant.delay >= pause_end)
-        {
+        if decision.as_ref().is_ok_and(|grant| grant.due - grant.delay >= pause_end) {
             // Reopens the fast path. A failure means that there is a later pause.
             let _ = self.paused_until.compare_exchange(pause_end, 0, AcqRel, Relaxed);
             if self.server.is_set() {

@@ -21,7 +21,6 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use super::entries::{QueueId, WaitRequest, WaiterKind, create_ticket};
-use super::lateness::MAX_LATENESS;
 use super::queue::{Intent, PartState, PartStatus, WaitProgress, run_refund_with_waiters};
 use super::waiter::poll_with_timer;
 use super::{QueueRef, StartedReservation, TimedStore};
@@ -197,7 +196,7 @@ impl<'a> JointWaiter<'a> {
             if offset.abs_diff(part.offset) > MAX_OFFSET_ERROR {
                 part.offset = offset;
             }
-            part.request.poll_timeout = lateness.saturating_mul(2).max(MAX_LATENESS);
+            part.request.poll_timeout = lateness.saturating_mul(2).max(part.request.poll_timeout);
             part.has_estimate = self.bottleneck.is_none();
         }
         if self.wake_at.is_none()
