@@ -72,7 +72,15 @@ pub fn apply_feedback(
     if let Some(delay) = feedback.retry_after.filter(|delay| !delay.is_zero()) {
         pause_grants(limit, crate::outcome::to_nanos(delay));
     }
-    if let Some(status) = feedback.tokens.filter(|_| is_weighted).or(feedback.requests) {
+    // A limit whose unit is not named may count points, unless one request would exceed it.
+    let may_count_cost = |status: &crate::ServerStatus| {
+        !status.is_refilling && (status.limit == 0 || grant.get_permits() <= status.limit)
+    };
+    let status = match is_weighted {
+        true => feedback.tokens.or(feedback.requests.filter(may_count_cost)),
+        false => feedback.requests,
+    };
+    if let Some(status) = status {
         apply_server_status(limit, grant, status);
     }
 }

@@ -256,7 +256,11 @@ impl Algorithm for WindowCounter {
                 (repaid_at.saturating_sub(self.rate.period / 2), permits)
             }
             Origin::Conversion { balance: Balance { permits, at, .. }, .. } => {
-                (at, self.rate.count.saturating_sub(permits))
+                // A window cannot hold back permits that fall due later within it.
+                let mapping = self.wall_clock.load_mapping(now);
+                let is_early =
+                    at > now && self.get_index(mapping, at) == self.get_index(mapping, now);
+                (at, self.rate.count.saturating_sub(if is_early { 0 } else { permits }))
             }
             Origin::Saved { state, .. } => {
                 let SavedState::FixedWindow { unix_time, used } = *state else {

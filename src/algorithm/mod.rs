@@ -55,6 +55,8 @@ pub struct Request {
     pub opens_blocks: bool,
     /// Whether it may wait although a leaky bucket's queue is full.
     pub ignores_queue_bound: bool,
+    /// Whether a wait queue makes it for its head.
+    pub is_queued: bool,
 }
 
 impl Request {
@@ -69,6 +71,7 @@ impl Request {
             is_divisible: false,
             opens_blocks: false,
             ignores_queue_bound: false,
+            is_queued: false,
         }
     }
 
@@ -171,6 +174,12 @@ pub enum Edit {
     RemovePermits {
         due: u64,
         permits: u64,
+    },
+    /// Cancels a warming-up period that has not started, if it has only these permits.
+    RemovePeriod {
+        start: u64,
+        permits: u64,
+        free_at: u64,
     },
     /// Starts as a new limiter. The store does that, and no algorithm is given it.
     Reset,

@@ -13,14 +13,15 @@ use core::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::saved::{SavedState, get_time_left};
 use super::scale::FixedPoint;
+use super::sliding_log::receipt::{pack_postponement, unpack_postponement};
 use super::{
     Algorithm, Balance, BurstKind, Charge, Debt, Decision, Edit, HORIZON, OTHER_ALGORITHM, Origin,
     QuotaStatus, ReadyTime, Refund, RefundOutcome, Request, Reservation, Times, rescale_amount,
 };
-use crate::outcome::{Denied, NEVER};
+use crate::outcome::{Denied, NEVER, UNKNOWN_RECEIPT};
 use crate::rate::Rate;
 use crate::state::{ObservedState, UpdateError};
-use crate::sync::AtomicU64;
+use crate::sync::{AtomicU64, CAN_MIGRATE};
 
 /// Set by the first caller after a gap, and cleared by the swap that starts the next period.
 const SEALED: u64 = 1 << 62;
@@ -290,6 +291,12 @@ impl WarmUp {
         if let Err(denied) = ReadyTime::new(ready_at).check_wait(now, request.max_wait) {
             return set_refused_flag(observed).map(|()| Err(denied));
         }
+        // A refund needs to know how much earlier the limiter alone was ready.
+        let receipt = match request.not_before > now.max(free_at) {
+            true if free_at <= now => pack_postponement(NEVER),
+            true => pack_postponement(request.not_before - free_at),
+            false => UNKNOWN_RECEIPT,
+        };
         let word = observed.get_value();
         if (free_at + 1..=COUNT).contains(&earliest)
             && request.permits == 1
@@ -298,7 +305,7 @@ impl WarmUp {
         {
             observed.swap_state(word & ODD | COMPACT | earliest)?;
             let delay = earliest.saturating_sub(now);
-            return Ok(Ok(Reservation { due: earliest, delay, receipt: 0 }));
+            return Ok(Ok(Reservation { due: earliest, delay, receipt }));
         }
 
         state.expand_word(observed, period)?;
@@ -313,7 +320,7 @@ impl WarmUp {
             free_at = free_at.max(earliest);
         }
         observed.swap_state(period.add_permits(request.permits).pack_word())?;
-        Ok(Ok(Reservation { due: free_at, delay: free_at.saturating_sub(now), receipt: 0 }))
+        Ok(Ok(Reservation { due: free_at, delay: free_at.saturating_sub(now), receipt }))
     }
 }
 
@@ -363,7 +370,7 @@ impl Algorithm for WarmUp {
             && now.saturating_sub(word & COUNT) >= self.compact_recovery_time
         {
             observed.swap_state(word & ODD | COMPACT | now)?;
-            return Ok(Ok(Reservation { due: now, delay: 0, receipt: 0 }));
+            return Ok(Ok(Reservation { due: now, delay: 0, receipt: UNKNOWN_RECEIPT }));
         }
         if request.is_divisible && request.permits > 1 {
             let last = self.get_ready_time(state, word, now, request.permits - 1, 1);
@@ -391,7 +398,7 @@ impl Algorithm for WarmUp {
         &self,
         state: &WarmUpState,
         observed: &mut ObservedState<'_>,
-        _: u64,
+        now: u64,
         refund: Refund,
         _: &mut (),
         _: &dyn Fn() -> u64,
@@ -407,6 +414,22 @@ impl Algorithm for WarmUp {
             });
         match earlier.filter(|_| observed.get_value() & SEALED == 0) {
             None => observed.validate_read().map(|()| RefundOutcome::Unchanged),
+            Some(BusyPeriod { start, permits: 0, .. })
+                if CAN_MIGRATE
+                    && start > now
+                    && refund.reservation.receipt != UNKNOWN_RECEIPT
+                    && refund.returned_permits == refund.granted_permits =>
+            {
+                // Starts never go back, so only a new state can open the limiter before this one.
+                let Reservation { due, receipt, .. } = refund.reservation;
+                let free_at = due.saturating_sub(unpack_postponement(receipt));
+                observed.validate_read()?;
+                Ok(RefundOutcome::NeedsMigration(Edit::RemovePeriod {
+                    start,
+                    permits: period.permits,
+                    free_at,
+                }))
+            }
             Some(earlier) => {
                 state.expand_word(observed, period)?;
                 let kept = earlier.add_permits(refund.granted_permits - refund.returned_permits);
@@ -507,9 +530,14 @@ impl Algorithm for WarmUp {
         word: u64,
         now: u64,
         next: &Self,
-        _: Edit,
+        edit: Edit,
     ) -> (u64, WarmUpState) {
-        let period = state.load_period(word);
+        let mut period = state.load_period(word);
+        if let Edit::RemovePeriod { start, permits, free_at } = edit
+            && (start, permits) == (period.start, period.permits)
+        {
+            period = BusyPeriod { start: free_at.max(now).min(start), permits: 0, ..period };
+        }
         let free_at = self.get_free_time(period);
         let BusyPeriod { start, warmth, .. } =
             self.get_next_period(period, word, free_at, free_at.max(now));

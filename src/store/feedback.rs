@@ -10,6 +10,9 @@ use crate::outcome::{Grant, ServerStatus};
 use crate::state::Retired;
 use crate::sync::{AtomicU64, Mutex, MutexGuard, OnceBox, const_fn, lock_mutex};
 
+/// The most grants like a status's own that are assumed to be in flight although they have been earned back.
+const MAX_REFILLED_GRANT_COUNT: u64 = 64;
+
 /// Empty until the store first follows a server. A key's successive stores share it.
 pub struct ServerCell(OnceBox<Arc<SharedLimit>>);
 
@@ -86,7 +89,7 @@ impl<P: PolicyLayout> Store<P> {
             }
             return Ok(decision);
         }
-        let ready_at = server.get_ready_time(request.permits, request.max_wait > 0, now);
+        let ready_at = server.get_ready_time(request.permits, request.is_queued, now);
         let sequence = self.sequence.fetch_add(1, AcqRel) + 1;
         let decision =
             self.reserve_after_pause(request, ready_at.max(self.get_pause_end()), time)?;
@@ -113,10 +116,13 @@ impl<P: PolicyLayout> Store<P> {
         };
         match grant.filter(|grant| grant.get_permits() > 0) {
             Some(grant) => self.find_sequence(grant).is_some_and(|sequence| {
-                server.record_settlement(sequence, permits, get_due_time(grant, time()))
+                server.record_settlement(sequence, grant, permits, get_due_time(grant, time()))
             }),
             None => {
-                server.record_charge(permits.max(0) as u64, time());
+                if server.is_following(time()) {
+                    let sequence = self.sequence.fetch_add(1, AcqRel) + 1;
+                    server.record_grant(sequence, permits.max(0) as u64, time());
+                }
                 false
             }
         }
@@ -153,17 +159,21 @@ impl<P: PolicyLayout> Store<P> {
             // It has no position among the grants, so its status is not known to be the newest.
             return Ok(());
         }
-        let mut later_permits = 0;
+        let mut unlogged = None;
         if !server.is_logged(sequence) {
-            later_permits = self.count_later_permits(grant, time)?;
-            if let Some(last) = &server.unlogged_grant
+            let later_permits = self.count_later_permits(grant, time)?;
+            if let Some(last) = server.get_unlogged_grant()
                 && self.count_later_permits(last, time)? < later_permits
             {
                 return Ok(());
             }
-            server.unlogged_grant = Some(grant.duplicate());
+            // Much more than is still in use would be a full bucket's idle time.
+            let max_refilled = grant.get_permits().saturating_mul(MAX_REFILLED_GRANT_COUNT);
+            let QuotaStatus { limit, remaining, .. } = self.get_policy_status(time)?;
+            unlogged =
+                Some((grant, later_permits.min((limit - remaining).saturating_add(max_refilled))));
         }
-        server.apply_status(sequence, later_permits, status, now);
+        server.apply_status(sequence, unlogged, status, now);
         shared.expires_at.fetch_max(server.expires_at, Relaxed);
         Ok(())
     }

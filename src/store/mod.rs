@@ -359,12 +359,17 @@ impl<P: PolicyLayout> Store<P> {
 
     #[inline]
     pub fn get_status(&self, time: ReadTime) -> Result<QuotaStatus, Retired> {
+        Ok(self.restrict_status(self.get_policy_status(time)?))
+    }
+
+    #[inline]
+    fn get_policy_status(&self, time: ReadTime) -> Result<QuotaStatus, Retired> {
         let mut status = self.get_first_member().get_status(time)?;
         for member in self.iter_members().skip(1) {
             let member_status = member.get_status(time)?;
             status = QuotaStatus { now: member_status.now, ..status.merge_with(member_status) };
         }
-        Ok(self.restrict_status(status))
+        Ok(status)
     }
 
     #[inline]

@@ -48,6 +48,8 @@ pub struct WaitRequest {
     pub slack: u64,
     /// How long after its wake-up time it may go unpolled before others pass it.
     pub poll_timeout: u64,
+    /// Whether its last poll has let overdue waiters run, so that it may now pass them.
+    pub has_yielded: bool,
     pub kind: WaiterKind,
 }
 
@@ -61,7 +63,16 @@ impl WaitRequest {
         slack: u64,
     ) -> Self {
         let (arrived_at, kind) = (store.read_time(), WaiterKind::Single);
-        Self { ticket, permits, arrived_at, timeout, slack, poll_timeout: MAX_LATENESS, kind }
+        Self {
+            ticket,
+            permits,
+            arrived_at,
+            timeout,
+            slack,
+            poll_timeout: MAX_LATENESS,
+            has_yielded: false,
+            kind,
+        }
     }
 }
 
@@ -75,8 +86,10 @@ pub struct Entry {
     pub not_before: u64,
     /// The queue that it waits in meanwhile. It has no reservation here until this is `None`.
     pub awaited_queue: Option<QueueId>,
-    /// The ticket and the wake-up time of an overdue waiter that it has yielded to.
-    pub yielded_to: Option<(u64, u64)>,
+    /// An earlier time as of which to make its next reservation.
+    pub as_of: Option<u64>,
+    /// If it was a claim, the ticket of the waiter that would have delayed it.
+    pub promoted_for: Option<u64>,
     /// Whether it has lost a grant by moving it to the time of its release.
     pub has_lost_grant: bool,
     /// The permits before it, from an arbitrary origin.
@@ -92,7 +105,8 @@ impl Entry {
             wake_at: NEVER,
             not_before: 0,
             awaited_queue: None,
-            yielded_to: None,
+            as_of: None,
+            promoted_for: None,
             has_lost_grant: false,
             offset: 0,
         })

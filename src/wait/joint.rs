@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use super::entries::{QueueId, WaitRequest, WaiterKind, create_ticket};
-use super::queue::{Intent, PartState, PartStatus, WaitProgress, run_refund_with_waiters};
+use super::queue::{Intent, PartState, PartStatus, Release, WaitProgress, run_refund_with_waiters};
 use super::waiter::poll_with_timer;
 use super::{QueueRef, StartedReservation, TimedStore};
 use crate::algorithm::Request;
@@ -58,6 +58,8 @@ struct Part<'a> {
     is_registered: bool,
     /// Whether `status` shows the limit's ready time even while the part is absent.
     has_estimate: bool,
+    /// Whether it has yielded in this poll.
+    has_yielded: bool,
 }
 
 impl Part<'_> {
@@ -99,10 +101,24 @@ impl Part<'_> {
         self.is_registered |= !matches!(intent, Intent::Poll);
         self.has_estimate &= matches!(intent, Intent::Poll);
         self.status = self.queue.update_part(self.store, &self.request, intent, waker);
+        self.has_yielded |= self.status.has_yielded;
+    }
+
+    /// When its reservation fell due, if the timer's lateness since then is to be made up for.
+    fn get_catch_up_time(&self) -> Option<i128> {
+        let PartState::Held { due, .. } = self.status.state else { return None };
+        let lateness = self.status.now.saturating_sub(due);
+        (1..=self.status.allowance).contains(&lateness).then(|| self.to_joint_time(due))
     }
 
     /// What the part must do to fall due at `due`, which is certain, or `None` if it is set for that.
-    fn choose_intent(&self, due: i128, now: i128, awaited_queue: QueueId) -> Option<Intent> {
+    fn choose_intent(
+        &self,
+        due: i128,
+        now: i128,
+        as_of: Option<i128>,
+        awaited_queue: QueueId,
+    ) -> Option<Intent> {
         let PartStatus { state, not_before, tolerance, now: own_now, .. } = self.status;
         let own_due = if due > now { self.to_own_time(due) } else { 0 };
         let is_too_late = not_before > own_due.max(own_now).saturating_add(tolerance);
@@ -110,11 +126,14 @@ impl Part<'_> {
         let is_needed = due - now <= self.lead_time.into();
         let is_set = match state {
             PartState::Absent { .. } => false,
-            PartState::Held { due } => !is_too_late && !is_too_early(due),
+            PartState::Held { due, .. } => !is_too_late && !is_too_early(due),
             _ => is_needed || !is_too_late && !is_too_early(not_before),
         };
         (!is_set).then_some(match is_needed {
-            true => Intent::Reserve { not_before: own_due },
+            true => Intent::Reserve {
+                not_before: own_due,
+                as_of: as_of.map(|time| self.to_own_time(time).min(own_now)),
+            },
             false => Intent::Yield { awaited_queue, due: own_due, has_claim: true },
         })
     }
@@ -136,6 +155,9 @@ struct JointWaiter<'a> {
     wake_at: Option<i128>,
     /// The index of the part whose clock it sleeps on.
     timer_index: usize,
+    /// How long after `wake_at` this poll has come.
+    timer_lateness: Option<u64>,
+    has_lost_grant: bool,
 }
 
 type Progress = WaitProgress<Result<Vec<Grant>, (usize, Denied)>>;
@@ -156,6 +178,7 @@ impl<'a> JointWaiter<'a> {
                     lead_time: 0,
                     is_registered: false,
                     has_estimate: true,
+                    has_yielded: false,
                 }
             };
         // `collect` would leave spare capacity, which adds up over many waiters.
@@ -165,7 +188,14 @@ impl<'a> JointWaiter<'a> {
         );
         let queue_ids: Arc<[_]> = parts.iter().map(Part::get_queue_id).collect();
         parts.iter_mut().for_each(|part| part.request.kind = WaiterKind::Joint(queue_ids.clone()));
-        Self { parts, bottleneck: None, wake_at: None, timer_index: 0 }
+        Self {
+            parts,
+            bottleneck: None,
+            wake_at: None,
+            timer_index: 0,
+            timer_lateness: None,
+            has_lost_grant: false,
+        }
     }
 
     /// The refusal with the longest wait, if some limit cannot serve its part within its timeout.
@@ -184,19 +214,23 @@ impl<'a> JointWaiter<'a> {
     }
 
     fn poll_parts(&mut self, waker: &Waker) -> Progress {
+        let has_yielded = self.parts.iter().any(|part| part.has_yielded);
         for part in &mut self.parts {
+            (part.request.has_yielded, part.has_yielded) = (has_yielded, false);
             part.apply_intent(Intent::Poll, waker);
         }
         let now = i128::from(self.parts[0].status.now);
-        // A waiter that is polled late must not count as leaked the next time.
-        let lateness = self.wake_at.map_or(0, |wake_at: i128| (now - wake_at).max(0) as u64);
+        self.timer_lateness = self.wake_at.and_then(|wake_at| u64::try_from(now - wake_at).ok());
         self.bottleneck.take_if(|index| self.parts[*index].is_absent());
         for part in &mut self.parts {
             let offset = now - i128::from(part.status.now);
             if offset.abs_diff(part.offset) > MAX_OFFSET_ERROR {
                 part.offset = offset;
             }
-            part.request.poll_timeout = lateness.saturating_mul(2).max(part.request.poll_timeout);
+            // A waiter that is always polled late must not count as leaked for ever.
+            if self.timer_lateness > Some(part.request.poll_timeout) {
+                part.request.poll_timeout = part.request.poll_timeout.saturating_mul(2);
+            }
             part.has_estimate = self.bottleneck.is_none();
         }
         if self.wake_at.is_none()
@@ -229,7 +263,7 @@ impl<'a> JointWaiter<'a> {
         let ((due, is_behind, is_queued), awaited_queue) =
             (bottleneck.get_rank(now), bottleneck.get_queue_id());
         if !is_queued {
-            bottleneck.apply_intent(Intent::Reserve { not_before: 0 }, waker);
+            bottleneck.apply_intent(Intent::Reserve { not_before: 0, as_of: None }, waker);
             return None;
         }
         if is_behind {
@@ -246,21 +280,21 @@ impl<'a> JointWaiter<'a> {
         let has_lost_permits = self.bottleneck.replace(index).is_some_and(|last| last != index);
         if wait > 0 && bottleneck.store.get_pause_end() <= bottleneck.status.now {
             bottleneck.lead_time = match has_lost_permits {
-                true => wait.max(bottleneck.lead_time.saturating_mul(2)),
+                true => bottleneck.lead_time.max(wait.saturating_mul(2)),
                 false => bottleneck.lead_time.max(wait / LEAD_TIME_DIVISOR),
             };
         }
-        let mut has_reserved = false;
+        let (as_of, mut has_reserved) = (bottleneck.get_catch_up_time(), false);
         for (other_index, part) in self.parts.iter_mut().enumerate() {
             part.has_estimate = false;
             if (other_index != index || wait == 0)
-                && let Some(intent) = part.choose_intent(due, now, awaited_queue)
+                && let Some(intent) = part.choose_intent(due, now, as_of, awaited_queue)
             {
                 part.apply_intent(intent, waker);
                 has_reserved |= matches!(intent, Intent::Reserve { .. }) || !part.is_absent();
             }
         }
-        let is_due = |part: &Part| matches!(part.status.state, PartState::Held { due } if due <= part.status.now);
+        let is_due = |part: &Part| matches!(part.status.state, PartState::Held { due, .. } if due <= part.status.now);
         match (has_reserved, self.parts.iter().all(is_due)) {
             (_, true) => self.take_grants(waker).map(|grants| WaitProgress::Finished(Ok(grants))),
             (true, _) => None,
@@ -272,7 +306,7 @@ impl<'a> JointWaiter<'a> {
     fn plan_sleep(&mut self, now: i128, due: Option<i128>) -> Progress {
         let get_wake_time = |part: &Part| match (part.status.state, due) {
             (PartState::Absent { .. }, Some(due)) => Some(due - i128::from(part.lead_time)),
-            (PartState::Held { due }, _) if due <= part.status.now => None,
+            (PartState::Held { due, .. }, _) if due <= part.status.now => None,
             _ => Some(part.to_joint_time(part.status.wake_at)),
         };
         let wake_at = self.parts.iter().filter_map(get_wake_time).min().unwrap_or(now);
@@ -284,16 +318,21 @@ impl<'a> JointWaiter<'a> {
 
     /// Takes every part's grant. If a racing call has taken one back, it refunds the others.
     fn take_grants(&mut self, waker: &Waker) -> Option<Vec<Grant>> {
-        let get_due = |part: &Part| part.to_joint_time(part.status.wake_at);
-        let last_due = self.parts.iter().map(get_due).max()?;
-        let take_part = |part: &Part| {
-            part.queue.take_part(part.store, part.request.ticket, get_due(part) == last_due)
+        let was_delayed =
+            |part: &Part| matches!(part.status.state, PartState::Held { was_delayed: true, .. });
+        let release = Release {
+            was_delayed: self.parts.iter().any(was_delayed),
+            timer_lateness: self.timer_lateness,
+            has_lost_grant: self.has_lost_grant,
         };
+        let take_part =
+            |part: &Part| part.queue.take_part(part.store, part.request.ticket, release);
         let grants: Vec<_> = self.parts.iter().map_while(take_part).collect();
         if grants.len() == self.parts.len() {
             self.parts.iter_mut().for_each(|part| part.is_registered = false);
             return Some(grants);
         }
+        self.has_lost_grant = true;
         for (part, grant) in self.parts.iter().zip(&grants) {
             run_refund_with_waiters(part.store, || part.store.refund_grant(grant));
         }

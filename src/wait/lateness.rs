@@ -46,13 +46,18 @@ impl Lateness {
         self.catch_up_from.take().is_some()
     }
 
-    /// Records a release at `now`. `was_delayed` is whether the limit made the grant wait, and
-    /// `has_slept` whether a timer did.
-    pub fn record_release(&mut self, due: u64, now: u64, was_delayed: bool, has_slept: bool) {
-        let lateness = now - due;
-        let is_compensated = was_delayed && (1..=self.get_allowance()).contains(&lateness);
+    /// Records a release at `now`. `was_delayed` is whether a limit made the grant wait, and
+    /// `timer_lateness` how late a timer woke for it, if one did.
+    pub fn record_release(
+        &mut self,
+        due: u64,
+        now: u64,
+        was_delayed: bool,
+        timer_lateness: Option<u64>,
+    ) {
+        let is_compensated = was_delayed && (1..=self.get_allowance()).contains(&(now - due));
         self.catch_up_from = is_compensated.then_some(due);
-        if has_slept && lateness <= MAX_LATENESS {
+        if let Some(lateness @ ..=MAX_LATENESS) = timer_lateness {
             self.estimate = lateness.max(self.estimate - self.estimate / 8);
         }
     }

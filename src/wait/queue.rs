@@ -20,6 +20,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
+pub use advance::Release;
 pub use part::{Intent, PartState, PartStatus};
 pub use poll::WaitProgress;
 pub use suspension::*;
@@ -41,8 +42,10 @@ struct QueueState {
     waiting: Entries,
     /// Joint waiters that will need this limit at their `not_before`, by ticket.
     claims: BTreeMap<u64, Box<Entry>>,
-    /// Results that their waiters have not collected, by ticket.
-    finished: BTreeMap<u64, Result<Grant, Denied>>,
+    /// Results that their waiters have not collected, by ticket, each with its time.
+    finished: BTreeMap<u64, (Result<Grant, Denied>, u64)>,
+    /// The ticket of the newest single waiter that has found another in the queue.
+    last_shared_ticket: Option<u64>,
     /// It belongs to the first entry, unless an older one has joined that could not recall it.
     reservation: Option<HeadReservation>,
     /// The ticket of a transfer that is between two chunks of its turn, and until when it keeps it.
@@ -134,9 +137,9 @@ impl QueueUpdate<'_> {
         Some(entry)
     }
 
-    fn finish_entry(&mut self, ticket: u64, result: Result<Grant, Denied>) {
+    fn finish_entry(&mut self, ticket: u64, result: Result<Grant, Denied>, time: u64) {
         self.remove_entry(ticket);
-        self.state.finished.insert(ticket, result);
+        self.state.finished.insert(ticket, (result, time));
     }
 
     /// Makes the first waiters recompute their sleep.
@@ -154,6 +157,13 @@ impl QueueUpdate<'_> {
         }
     }
 
+    /// Refunds the caller's grant, which it has not collected.
+    fn refund_finished(&mut self, grant: &Grant) {
+        // Newest first, so that both are undone in full.
+        self.recall_reservation();
+        self.store.refund_grant(grant);
+    }
+
     /// Cancels the reservation if it is `ticket`'s, whether or not that restores anything.
     fn drop_reservation(&mut self, ticket: u64) {
         if self.state.reservation.as_ref().is_some_and(|reservation| reservation.ticket == ticket) {
@@ -169,7 +179,7 @@ impl WaitQueue {
             let state = QueueState {
                 waiting: Entries::new(),
                 claims: BTreeMap::new(),
-                finished: BTreeMap::new(),
+                finished: BTreeMap::new(), last_shared_ticket: None,
                 reservation: None,
                 turn: None,
                 suspension_count: 0,
@@ -191,6 +201,11 @@ impl WaitQueue {
     pub fn is_idle(&self, now: u64) -> bool {
         let mut state = lock_mutex(&self.state);
         state.waiting.is_empty() && state.lateness.get_catch_up_time(now).is_none()
+    }
+
+    /// Whether the waiter with this ticket, or a later one, has found another in the queue.
+    pub fn was_shared_since(&self, ticket: u64) -> bool {
+        lock_mutex(&self.state).last_shared_ticket >= Some(ticket)
     }
 
     fn update_queue<T>(
@@ -225,10 +240,8 @@ impl WaitQueue {
     /// Removes a waiter that has not collected its result, and refunds what it was granted.
     pub fn cancel_ticket(&self, store: &dyn QueueStore, ticket: u64) {
         self.update_queue(store, None, |update| {
-            if let Some(Ok(grant)) = update.state.finished.remove(&ticket) {
-                // Newest first, so that both are undone in full.
-                update.recall_reservation();
-                store.refund_grant(&grant);
+            if let Some((Ok(grant), _)) = update.state.finished.remove(&ticket) {
+                update.refund_finished(&grant);
             }
             update.dropped_waker =
                 update.state.claims.remove(&ticket).and_then(|claim| claim.waker);

@@ -28,8 +28,12 @@ impl<'a, S: QueueStore + ?Sized> Waiter<'a, S> {
         waker: &Waker,
         can_yield: bool,
     ) -> WaitProgress<Result<Grant, Denied>> {
-        let progress =
-            self.queue.poll_request(self.store.as_queue_store(), &self.request, waker, can_yield);
+        let progress = self.queue.poll_request(
+            self.store.as_queue_store(),
+            &mut self.request,
+            waker,
+            can_yield,
+        );
         self.is_finished = matches!(progress, WaitProgress::Finished(_));
         progress
     }

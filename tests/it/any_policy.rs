@@ -218,3 +218,16 @@ fn status_round_trips_through_serde() {
     let status = Status { limit: 10, remaining: 3, reset_after: millis(1_500) };
     assert_eq!(toml::from_str(&toml::to_string(&status).unwrap()), Ok(status));
 }
+
+#[test]
+fn alternating_fixed_window_and_pacer_creates_no_permits() {
+    let rate = Rate::per_second(10);
+    let policies: [AnyPolicy; 2] = [FixedWindow::new(rate).into(), LeakyBucket::new(rate).into()];
+    let (limiter, clock) = create_limiter(policies[0]);
+    let is_granted = |step: &usize| {
+        clock.advance(millis(2));
+        limiter.set_policy(policies[step % 2]);
+        limiter.try_acquire().is_ok()
+    };
+    assert!((0..499).filter(is_granted).count() <= 20);
+}

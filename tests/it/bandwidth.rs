@@ -325,6 +325,48 @@ fn pending_transfer_continues_at_new_rate() {
 }
 
 #[test]
+fn transfers_share_lowered_rate() {
+    for index in 0..8 {
+        let [fast, slow] = [10_000_000, 10_000].map(|count| create_limits(count)[index]);
+        let limiter = create_limiter(fast.policy);
+        let change_policy = |now| {
+            if now == 1_505 {
+                limiter.0.set_policy(slow.policy)
+            }
+        };
+        for moves in
+            run_transfers(&limiter, &[(Interface::AsyncWrite, 1 << 20); 2], 6_999, change_policy)
+        {
+            let count: u64 =
+                moves.iter().filter(|(time, _)| *time >= 3 * SECOND).map(|(_, count)| count).sum();
+            assert!((18_000..22_000).contains(&count), "{count}, {slow:?}");
+        }
+    }
+}
+
+#[test]
+fn abandoned_writes_do_not_resume_on_old_grants() {
+    let (limiter, clock) = create_limiter(SlidingWindow::new(Rate::per_second(100_000)));
+    limiter.try_acquire_n(100_000).unwrap();
+    let mut writers: Vec<_> =
+        (0..50).map(|_| ThrottledIo::new(Endpoint::new(usize::MAX), &limiter)).collect();
+    let mut count_ready = || {
+        let context = &mut Context::from_waker(std::task::Waker::noop());
+        writers
+            .iter_mut()
+            .map(|writer| Pin::new(writer).poll_write(context, &[0; 4_096]))
+            .filter(Poll::is_ready)
+            .count()
+    };
+    assert_eq!(count_ready(), 0);
+    clock.advance(millis(1_000));
+    limiter.acquire_blocking(1).unwrap();
+    clock.advance(millis(60_000));
+    limiter.try_acquire_n(100_000).unwrap();
+    assert_eq!(count_ready(), 0);
+}
+
+#[test]
 fn closed_limit_holds_transfer_until_reset() {
     let limiter = create_limiter(TokenBucket::new(Rate::per_second(1_000)));
     limiter.0.pause_grants(Duration::MAX);

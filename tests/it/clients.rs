@@ -151,7 +151,7 @@ async fn workers_get_quota_left_with_few_refusals() {
     for kind in [Kind::Window, Kind::Bucket, Kind::UnnamedBucket] {
         // The workers alone could use from 1.3 to 100 times the quota.
         for (limit, period, latency) in
-            [(100, 60, 100), (100, 2, 40), (300, 60, 2_400), (200, 1, 20)]
+            [(40, 60, 200), (100, 2, 40), (300, 60, 2_400), (200, 1, 20)]
         {
             for other_share in [0.0, 0.1, 0.4] {
                 let provider = Provider::new(kind, limit, period);
@@ -268,4 +268,23 @@ async fn cost_follows_tokens_and_retry_after_pauses() {
     assert_eq!(limiter.available(), 900);
     client.oneshot(503).await.unwrap();
     assert_eq!(limiter.try_acquire().unwrap_err().retry_after(), Some(millis(7_000)));
+}
+
+#[tokio::test]
+async fn count_of_requests_does_not_limit_tokens() {
+    for (suffix, reset) in [("", "3600"), ("-requests", "1h")] {
+        let limiter = Arc::new(Limiter::with_clock(create_generous(), ManualClock::new()));
+        let server = service_fn(move |()| async move {
+            let add_field = |response: ::http::response::Builder, (name, value)| {
+                response.header(format!("x-ratelimit-{name}{suffix}"), value)
+            };
+            [("limit", "1000"), ("remaining", "999"), ("reset", reset)]
+                .into_iter()
+                .fold(Response::builder(), add_field)
+                .body(())
+        });
+        let layer = ThrottleLayer::new(Arc::clone(&limiter)).with_cost(|(): &()| 2_000);
+        layer.with_server_feedback().layer(server).oneshot(()).await.unwrap();
+        assert_eq!(limiter.available(), 98_000);
+    }
 }

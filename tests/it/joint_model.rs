@@ -102,6 +102,8 @@ struct Scenario {
     /// Every call needs every limit, and none is cancelled, settled or paused.
     is_uniform: bool,
     has_pollers: bool,
+    /// The clock sometimes jumps, and a call is sometimes leaked.
+    has_stalls: bool,
 }
 
 struct Simulation {
@@ -194,6 +196,10 @@ fn run_scenario(scenario: Scenario) {
     for now in 0..DURATION_MILLIS {
         simulation.now = now;
         simulation.run_other_callers();
+        if scenario.has_stalls {
+            // Each settlement wakes a head, and here it can wait through many.
+            calls.iter_mut().for_each(|call| call.poll_count = 0);
+        }
         let mut is_awake = true;
         while std::mem::take(&mut is_awake) {
             simulation.rng.shuffle(&mut calls);
@@ -212,7 +218,15 @@ fn run_scenario(scenario: Scenario) {
                 *call = simulation.start_call();
             }
         }
-        clock.advance(millis(1));
+        let is_stall = scenario.has_stalls && simulation.rng.u8(..20) == 0;
+        clock.advance(millis(if is_stall { simulation.rng.u64(..2_000) } else { 1 }));
+        if scenario.has_stalls && simulation.rng.u16(..1_000) == 0 {
+            std::mem::forget(simulation.start_call());
+        }
+    }
+    if scenario.has_stalls {
+        // Steps no longer give times.
+        return;
     }
     for (shape, uses) in simulation.shapes.iter().zip(&simulation.uses) {
         shape.check_ceiling(uses, &context);
@@ -241,23 +255,29 @@ fn check_rate(shapes: &[Shape], grant_count: u64, context: &str) {
     assert!(grant_count * 100 >= expected * 95, "{grant_count} of {expected}, {context}");
 }
 
-fn run_seeds(is_uniform: bool, has_pollers: bool) {
+fn run_seeds(is_uniform: bool, has_pollers: bool, has_stalls: bool) {
     let seed_count = std::env::var("SEED_COUNT").map_or(25, |count| count.parse().unwrap());
-    (0..seed_count).for_each(|seed| run_scenario(Scenario { seed, is_uniform, has_pollers }));
+    (0..seed_count)
+        .for_each(|seed| run_scenario(Scenario { seed, is_uniform, has_pollers, has_stalls }));
 }
 
 #[test]
 fn mixed_waiters_keep_ceilings_and_progress() {
-    run_seeds(false, false);
+    run_seeds(false, false, false);
 }
 
 #[test]
 fn pollers_do_not_starve_waiters() {
-    run_seeds(false, true);
-    run_seeds(true, true);
+    run_seeds(false, true, false);
+    run_seeds(true, true, false);
 }
 
 #[test]
 fn saturated_limits_give_their_rate() {
-    run_seeds(true, false);
+    run_seeds(true, false, false);
+}
+
+#[test]
+fn stalls_and_leaks_cause_no_spin() {
+    run_seeds(false, true, true);
 }

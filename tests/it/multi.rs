@@ -343,3 +343,68 @@ fn settlement_reaches_joint_waiter_at_once() {
     tokens.settle_grant(estimate, 10);
     assert_eq!((run_tasks(&mut tasks), requests.available()), (2, 98));
 }
+
+#[test]
+fn joint_waiter_gets_rate_on_late_timer() {
+    for (count, step) in [(5_000, 1_000), (100, 15_600)] {
+        let clock = ManualClock::new();
+        let limits = [count, count * 11 / 10].map(|count| {
+            Limiter::with_clock(LeakyBucket::new(Rate::per_second(count)), clock.clone())
+        });
+        let spawn_call = || [spawn_joint([(&limits[0], 1), (&limits[1], 1)])];
+        let (mut tasks, mut granted_count) = (spawn_call(), 0);
+        while clock.now_nanos() < 3 * SECOND {
+            clock.advance(std::time::Duration::from_micros(step));
+            while run_tasks(&mut tasks) == 1 {
+                (tasks, granted_count) = (spawn_call(), granted_count + 1);
+            }
+        }
+        assert!(
+            (297 * count..=301 * count).contains(&(100 * granted_count)),
+            "{granted_count} at {count}/s"
+        );
+    }
+}
+
+#[test]
+fn claim_holds_up_nobody_after_the_waiter_that_would_delay_it() {
+    for has_new_policy in [false, true] {
+        let (tokens, clock) = create_limiter(TokenBucket::new(Rate::per_minute(10_000)));
+        let host =
+            Limiter::with_clock(LeakyBucket::new(Rate::new(1, millis(20_000))), clock.clone());
+        host.try_acquire().unwrap();
+        let mut tasks = vec![spawn_joint([(&tokens, 5_000), (&host, 1)])];
+        assert!(matches!(
+            Task::spawn_task(tokens.acquire_timeout(9_000, millis(1_000))).result,
+            Some(Err(_))
+        ));
+        tasks.extend([9_000, 1].map(|cost| Task::spawn_task(tokens.acquire(cost))));
+        assert_eq!(run_tasks(&mut tasks), 0);
+        match has_new_policy {
+            true => tokens.set_policy(TokenBucket::new(Rate::per_second(10_000))),
+            false => drop(tasks.remove(1)),
+        }
+        assert_eq!(run_tasks(&mut tasks), tasks.len() - 1);
+        assert_eq!(record_grant_times(&mut tasks, &clock, 1_000, 21_000)[0], Some(20_000));
+    }
+}
+
+#[test]
+fn joint_waiter_that_is_always_polled_late_is_served() {
+    let clock = ManualClock::new();
+    let [first, second] = create_windows(1, 100, &clock);
+    let mut others = [1; 3].map(|n| Task::spawn_task(first.acquire(n)));
+    let mut late = spawn_joint([(&first, 1), (&second, 1)]);
+    for step in 0..2_000 {
+        clock.advance(millis(10));
+        run_tasks(&mut others);
+        others
+            .iter_mut()
+            .filter(|task| task.result.is_some())
+            .for_each(|task| *task = Task::spawn_task(first.acquire(1)));
+        if step % 97 == 0 {
+            late.poll_if_woken();
+        }
+    }
+    assert!(matches!(late.result, Some(Ok(_))));
+}

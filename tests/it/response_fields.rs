@@ -67,6 +67,24 @@ fn each_dialect_gives_its_status() {
             "anthropic-ratelimit-requests-remaining: 42 | anthropic-ratelimit-requests-reset: 2027-01-15T09:00:18+01:00",
             (0, 42, 18_000),
         ),
+        (
+            "X-RateLimit-Remaining: 1,000 | X-RateLimit-Reset: fri, 15 jan 2027 08:00:18 UTC",
+            (0, 1_000, 18_000),
+        ),
+        (
+            "X-RateLimit-Limit: 1, 900 | X-RateLimit-Remaining: 1, 0 | X-RateLimit-Reset: 1, 70",
+            (900, 0, 70_000),
+        ),
+        (
+            "X-RateLimit-Remaining: 50 | X-RateLimit-Remaining: 0 | X-RateLimit-Reset: 7",
+            (0, 0, 7_000),
+        ),
+        (r#"RateLimit: "a" ; r = 5; t=1.5; | RateLimit: ?? | RateLimit: "#, (0, 5, 1_500)),
+        ("RateLimit: limit=100; remaining=5; reset=10", (100, 5, 10_000)),
+        (
+            r#"RateLimit: "a";r=0;t=5, "b";r=7;t=99 | RateLimit-Policy: "a";q=50, "b";q=105"#,
+            (7, 0, 5_000),
+        ),
         ("X-RateLimit-Remaining: 0 | X-RateLimit-Reset: 2592000", (0, 0, 86_400_000)),
     ] {
         assert_eq!(parse_requests(fields), Some(expected), "{fields}");
@@ -95,6 +113,7 @@ fn bad_values_are_ignored() {
         "-1",
         "-5s",
         "soon",
+        "22:14:20",
         "NaN",
         "inf",
         "1e300",
@@ -133,6 +152,8 @@ fn only_refusals_have_retry_delay() {
         (429, "Retry-After: 1 | retry-after-ms: 250", Some(250)),
         (429, "Retry-After: 2 | retry-after-ms: x", Some(2_000)),
         (429, "Retry-After: 10000000", Some(86_400_000)),
+        (429, "Retry-After: 5 | Retry-After: junk | Retry-After: 120", Some(120_000)),
+        (429, "retry-after-ms: 1,500", Some(1_500)),
         (301, "Retry-After: 30", None),
     ] {
         assert_eq!(

@@ -194,3 +194,59 @@ fn client_uses_exactly_each_window_whatever_the_order_of_responses() {
         }
     }
 }
+
+#[test]
+fn requests_out_of_order_are_not_another_consumer() {
+    for (limit, clock) in create_generous_limits() {
+        block_on(limit.apply_server_status(&acquire_now(&limit, 1), create_status(50, MINUTE)));
+        let grants = [1; 20].map(|permits| acquire_now(&limit, permits));
+        clock.advance(millis(200));
+        // They reach the server in this order, and are answered in it.
+        for (position, index) in (1..20).step_by(2).chain((0..20).step_by(2)).enumerate() {
+            block_on(
+                limit.apply_server_status(
+                    &grants[index],
+                    create_status(49 - position as u64, MINUTE),
+                ),
+            );
+        }
+        assert_eq!(block_on(limit.available()), 30);
+    }
+}
+
+#[test]
+fn later_status_releases_waiter_under_every_policy() {
+    fn check_policy<P: Policy>(policy: P) {
+        let (limiter, clock) = create_limiter(policy);
+        let grants = [1, 1].map(|permits| limiter.reserve(permits, MINUTE).unwrap());
+        clock.advance(millis(2_000));
+        limiter.apply_server_status(&grants[0], create_status(0, 60 * MINUTE));
+        let mut tasks = [Task::spawn_task(limiter.acquire(1))];
+        limiter.apply_server_status(&grants[1], create_status(99, 60 * MINUTE));
+        assert_eq!(run_tasks(&mut tasks), 1, "{policy:?}");
+    }
+    crate::support::for_each_policy!(Rate::per_second(10), check_policy);
+}
+
+#[test]
+fn first_status_is_not_used_up_by_idle_time_or_refunded_grants() {
+    let (limiter, clock) = create_limiter(TokenBucket::new(Rate::per_second(100_000)));
+    let first = limiter.try_acquire().unwrap();
+    clock.advance(millis(100));
+    let second = limiter.try_acquire_n(4_000).unwrap();
+    limiter.apply_server_status(&first, create_status(4_999, 60 * MINUTE));
+    assert_eq!(limiter.available(), 999 - 64);
+    limiter.refund(second);
+    assert_eq!(limiter.available(), 4_999 - 64);
+}
+
+#[test]
+fn status_counts_later_charges_but_no_reservation_past_its_reset() {
+    let (limiter, _) = create_limiter(TokenBucket::new(Rate::per_hour(5_000)));
+    limiter.apply_server_status(&limiter.try_acquire().unwrap(), create_status(30, MINUTE));
+    let grant = limiter.try_acquire().unwrap();
+    limiter.charge_permits(9);
+    let reservation = limiter.reserve(50, 2 * MINUTE).unwrap();
+    limiter.apply_server_status(&grant, create_status(29, MINUTE));
+    assert_eq!((reservation.delay(), limiter.available()), (MINUTE, 20));
+}

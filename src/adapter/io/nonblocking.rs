@@ -16,38 +16,73 @@ use crate::limiter::erased::{get_limit, get_timed_store};
 use crate::limiter::limit::settle_grant;
 use crate::limiter::waiting::try_bypass_queue;
 use crate::outcome::Grant;
+use crate::wait::BoxFuture;
 use crate::wait::waiter::{PermitWait, wait_in_queue};
+
+/// What one direction is waiting for.
+#[derive(Default)]
+struct Wait<'a> {
+    next_run: PermitWait<'a, ()>,
+    permits: PermitWait<'a>,
+}
 
 #[derive(Default)]
 pub struct AsyncState<'a> {
-    read_wait: PermitWait<'a>,
-    write_wait: PermitWait<'a>,
+    read_wait: Wait<'a>,
+    write_wait: Wait<'a>,
     /// Read from the inner reader and not yet returned.
     held_bytes: VecDeque<u8>,
 }
 
 impl Transfer {
-    /// Waits for the next chunk of `length` bytes. Returns its grant, and how many bytes to move.
+    /// Lets other transfers run, if a run has ended.
+    fn poll_next_run<'a, L: RateLimiter + 'a>(
+        &mut self,
+        wait: &mut Wait<'a>,
+        limiter: &Arc<L>,
+        context: &mut Context<'_>,
+    ) -> Poll<()> {
+        let next_run_at =
+            wait.permits.0.is_none().then(|| self.end_run(get_limit(limiter))).flatten();
+        if next_run_at.is_none() && wait.next_run.0.is_none() {
+            return Poll::Ready(());
+        }
+        let start_wait = || -> BoxFuture<'a, _> {
+            let limiter = Arc::clone(limiter);
+            Box::pin(async move {
+                let (store, time) = (get_timed_store(&limiter), next_run_at.unwrap_or(0));
+                // After a late timer, the transfers make up their runs in turn.
+                match time > store.read_time() {
+                    true => store.sleep_until(time).await,
+                    false => tokio::task::yield_now().await,
+                }
+                Ok(())
+            })
+        };
+        wait.next_run.poll_grant(context, || None, start_wait).map(drop)
+    }
+
+    /// Waits for up to `length` bytes: for all if `is_chunk`, or else for a chunk of them. Returns the
+    /// grant, and how many bytes to move.
     fn poll_chunk<'a, L: RateLimiter + 'a>(
         &mut self,
         wait: &mut PermitWait<'a>,
         limiter: &Arc<L>,
-        length: usize,
+        (length, mut is_chunk): (usize, bool),
         context: &mut Context<'_>,
     ) -> Poll<(Grant, usize)> {
-        let limit = get_limit(limiter);
-        if wait.0.is_none() && self.take_yield(limit) {
-            context.waker().wake_by_ref();
-            return Poll::Pending;
-        }
-        let mut max_length = length;
+        let (limit, mut chunk_length) = (get_limit(limiter), length);
         loop {
-            let chunk_length = self.get_chunk_length(limit, max_length);
+            let mut has_waited = wait.0.is_some();
+            if !has_waited && !is_chunk {
+                chunk_length = self.choose_chunk_length(limit, chunk_length);
+            }
             let try_bypass_queue = || try_bypass_queue(limit, Request::new(chunk_length as u64, 0));
             let result = wait.poll_grant(context, try_bypass_queue, || {
+                has_waited = true;
                 let limiter = Arc::clone(limiter);
-                let slack = get_timed_store(&limiter).get_slack();
-                let request = self.create_request(limit, chunk_length, slack);
+                let request =
+                    self.create_request(limit, chunk_length, get_timed_store(&limiter).get_slack());
                 Box::pin(async move {
                     let store = get_timed_store(&limiter);
                     let result = wait_in_queue(store, request).await;
@@ -57,14 +92,17 @@ impl Transfer {
                     result
                 })
             });
-            match ready!(result) {
-                Ok(grant) => {
-                    let usable_length = Self::get_usable_length(limit, &grant);
-                    return Poll::Ready((grant, usable_length.min(length)));
-                }
+            let Ok(grant) = ready!(result) else {
                 // A new policy cannot grant so many at once.
-                Err(_) => max_length = chunk_length.div_ceil(2),
+                (chunk_length, is_chunk) = (chunk_length.div_ceil(2), false);
+                continue;
+            };
+            let mut length = length.min(grant.get_permits() as usize);
+            if has_waited {
+                self.record_wait(limit);
+                length = self.limit_length(limit, length);
             }
+            return Poll::Ready((grant, length));
         }
     }
 }
@@ -77,8 +115,10 @@ impl<'a, T: AsyncRead + Unpin, L: RateLimiter + 'a> AsyncRead for ThrottledIo<'a
     ) -> Poll<io::Result<()>> {
         let ThrottledIo { io, limiter, reads: transfer, async_state: state, .. } = self.get_mut();
         let (limit, start) = (get_limit(limiter), buffer.filled().len());
-        if state.held_bytes.is_empty() {
-            let chunk_length = transfer.get_chunk_length(limit, buffer.remaining());
+        ready!(transfer.poll_next_run(&mut state.read_wait, limiter, context));
+        let is_chunk = state.held_bytes.is_empty();
+        if is_chunk {
+            let chunk_length = transfer.choose_chunk_length(limit, buffer.remaining());
             if chunk_length == buffer.remaining() {
                 ready!(Pin::new(io).poll_read(context, buffer))?;
             } else {
@@ -96,8 +136,12 @@ impl<'a, T: AsyncRead + Unpin, L: RateLimiter + 'a> AsyncRead for ThrottledIo<'a
         let max_length @ 1.. = state.held_bytes.len().min(buffer.remaining()) else {
             return Poll::Ready(Ok(()));
         };
-        let (grant, length) =
-            ready!(transfer.poll_chunk(&mut state.read_wait, limiter, max_length, context));
+        let (grant, length) = ready!(transfer.poll_chunk(
+            &mut state.read_wait.permits,
+            limiter,
+            (max_length, is_chunk),
+            context
+        ));
         buffer.put_slice(&state.held_bytes.make_contiguous()[..length]);
         state.held_bytes.drain(..length);
         transfer.record_bytes(length);
@@ -117,7 +161,13 @@ impl<'a, T: AsyncWrite + Unpin, L: RateLimiter + 'a> AsyncWrite for ThrottledIo<
         let (grant, length) = match transfer.try_reserve_all(limit, buffer.len()) {
             Some(grant) => (grant, buffer.len()),
             None => {
-                ready!(transfer.poll_chunk(&mut state.write_wait, limiter, buffer.len(), context))
+                ready!(transfer.poll_next_run(&mut state.write_wait, limiter, context));
+                ready!(transfer.poll_chunk(
+                    &mut state.write_wait.permits,
+                    limiter,
+                    (buffer.len(), false),
+                    context
+                ))
             }
         };
         let result = Pin::new(io).poll_write(context, &buffer[..length]);
@@ -134,7 +184,7 @@ impl<'a, T: AsyncWrite + Unpin, L: RateLimiter + 'a> AsyncWrite for ThrottledIo<
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        this.async_state.write_wait = PermitWait::default();
+        this.async_state.write_wait = Wait::default();
         Pin::new(&mut this.io).poll_shutdown(context)
     }
 }

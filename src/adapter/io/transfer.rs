@@ -15,6 +15,9 @@ const CHUNK_NANOS: u64 = 10_000_000;
 /// A whole burst is shared out in this many turns.
 const TURNS_PER_BURST: u64 = 64;
 
+/// A transfer that shares its limit moves one run in this time, which is at least ten times the rate.
+pub const RUN_NANOS: u64 = CHUNK_NANOS / 10;
+
 /// The lengths that suit a limit as it is now.
 #[derive(Clone, Copy)]
 struct Lengths {
@@ -23,10 +26,12 @@ struct Lengths {
     turn: u64,
     /// The bytes between two yields.
     run: u64,
+    /// What the slowest pacer earns for one chunk.
+    paced: u64,
 }
 
 fn compute_lengths(limit: &dyn Limit) -> Lengths {
-    let mut lengths = Lengths { chunk: u64::MAX, turn: u64::MAX, run: u64::MAX };
+    let mut lengths = Lengths { chunk: u64::MAX, turn: u64::MAX, run: u64::MAX, paced: u64::MAX };
     for burst in limit.get_bursts().into_iter().flatten() {
         let (Burst { kind, status, .. }, earned) = (burst, burst.get_earned_permits(CHUNK_NANOS));
         let max_awaited = match kind {
@@ -43,6 +48,9 @@ fn compute_lengths(limit: &dyn Limit) -> Lengths {
             (_, remaining) => remaining.max(awaited),
         });
         lengths.turn = lengths.turn.min(awaited.max(status.remaining.min(share)));
+        if kind == BurstKind::Pacer {
+            lengths.paced = lengths.paced.min(awaited);
+        }
         lengths.run = lengths.run.min(earned.max(share));
     }
     lengths
@@ -57,6 +65,11 @@ pub struct Transfer {
     run_bytes: u64,
     /// Counts down from each wait, by one for each yield. At 0 it has the limit to itself.
     contended_run_count: u64,
+    /// Counts down from each wait beside others, by one for each wait alone.
+    shared_wait_count: u64,
+    next_run_at: u64,
+    /// [`Lengths::paced`] when the last chunk was chosen.
+    paced_length: u64,
 }
 
 impl Transfer {
@@ -66,42 +79,61 @@ impl Transfer {
             .then(|| try_bypass_queue(limit, Request::divisible(length as u64)))?
     }
 
-    /// Whether to let other transfers run first. After a wait, a window frees many permits at once,
-    /// and they would otherwise go to whichever runs first.
-    pub fn take_yield(&mut self, limit: &dyn Limit) -> bool {
-        let must_yield = self.contended_run_count > 0 && self.run_bytes == 0;
-        if must_yield {
-            self.contended_run_count -= 1;
-            self.run_bytes = compute_lengths(limit).run.max(1);
+    /// The time until which to let other transfers run, if a run has ended. After a wait, a window frees
+    /// many permits at once, and they would otherwise go to the fastest transfer.
+    pub fn end_run(&mut self, limit: &dyn Limit) -> Option<u64> {
+        if self.contended_run_count == 0 || self.run_bytes > 0 {
+            return None;
         }
-        must_yield
+        self.contended_run_count -= 1;
+        self.run_bytes = compute_lengths(limit).run.max(1);
+        self.next_run_at += RUN_NANOS;
+        (self.shared_wait_count > 0).then_some(self.next_run_at)
+    }
+
+    pub fn record_wait(&mut self, limit: &dyn Limit) {
+        let was_shared =
+            self.ticket.is_some_and(|ticket| limit.open_queue().was_shared_since(ticket));
+        // The others may have been between two runs.
+        self.shared_wait_count =
+            if was_shared { TURNS_PER_BURST } else { self.shared_wait_count.saturating_sub(1) };
+        self.next_run_at = limit.read_time();
     }
 
     /// How many bytes of a buffer of `length` to move next.
-    pub fn get_chunk_length(&self, limit: &dyn Limit, length: usize) -> usize {
-        let Lengths { chunk, turn, .. } = compute_lengths(limit);
+    pub fn choose_chunk_length(&mut self, limit: &dyn Limit, length: usize) -> usize {
+        let Lengths { chunk, turn, paced, .. } = compute_lengths(limit);
+        self.paced_length = paced;
         let max_length = match self.turn_bytes {
             0 if self.contended_run_count == 0 && !limit.has_waiters() => chunk,
             0 => chunk.min(turn),
             turn_bytes => chunk.min(turn).min(turn_bytes),
         };
-        max_length.min(length as u64) as usize
+        let run_bytes = if self.contended_run_count > 0 && self.run_bytes > 0 {
+            self.run_bytes
+        } else {
+            u64::MAX
+        };
+        max_length.min(run_bytes).min(length as u64) as usize
     }
 
-    /// How many of the permits that it waited for to use, since the rate may have been lowered meanwhile.
-    pub fn get_usable_length(limit: &dyn Limit, grant: &Grant) -> usize {
-        let is_pacer = |burst: &Burst| burst.kind == BurstKind::Pacer;
-        let pacers = limit.get_bursts().into_iter().flatten().filter(is_pacer);
-        let get_max = |burst: Burst| burst.get_earned_permits(CHUNK_NANOS).max(burst.status.limit);
-        pacers.map(get_max).fold(grant.get_permits(), u64::min) as usize
+    /// How much of a chunk to move at once. A pacer whose rate has been lowered would grant all of it.
+    pub fn limit_length(&self, limit: &dyn Limit, length: usize) -> usize {
+        match compute_lengths(limit).paced {
+            paced if paced < self.paced_length => paced.min(length as u64) as usize,
+            _ => length,
+        }
     }
 
     pub fn create_request(&mut self, limit: &dyn Limit, length: usize, slack: u64) -> WaitRequest {
         let Lengths { turn, run, .. } = compute_lengths(limit);
         if self.turn_bytes == 0 {
-            (self.turn_bytes, self.ticket) = (turn, None);
+            (self.turn_bytes, self.run_bytes, self.ticket) = (turn, run.max(turn), None);
         }
-        (self.run_bytes, self.contended_run_count) = (run.max(turn), 2 * TURNS_PER_BURST);
+        // The policy may have changed since the turn began.
+        (self.turn_bytes, self.run_bytes) =
+            (self.turn_bytes.min(turn), self.run_bytes.min(run.max(turn)));
+        self.contended_run_count = 2 * TURNS_PER_BURST;
         let (ticket, permits) = (*self.ticket.get_or_insert_with(create_ticket), length as u64);
         let kind = WaiterKind::Transfer { keeps_turn: permits < self.turn_bytes };
         WaitRequest { kind, ..WaitRequest::new(limit, ticket, permits, NEVER, slack) }

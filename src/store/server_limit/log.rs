@@ -57,11 +57,14 @@ impl GrantLog {
         self.0.drain(..self.0.iter().take_while(is_early).count());
     }
 
-    /// The permits of the grants with a number above `after`, up to `last`.
-    pub fn count_permits(&self, after: u64, last: u64) -> u64 {
-        let [start, end] =
-            [after, last].map(|bound| self.0.partition_point(|grant| grant.sequence <= bound));
-        sum_permits(self.0.range(start..end.max(start)))
+    pub fn count_permits(&self) -> u64 {
+        sum_permits(self.0.iter())
+    }
+
+    /// The permits and the due time of each grant with a higher number.
+    pub fn iter_later_grants(&self, sequence: u64) -> impl Iterator<Item = (u64, u64)> {
+        let start = self.0.partition_point(|grant| grant.sequence <= sequence);
+        self.0.range(start..).map(|grant| (grant.permits, grant.due))
     }
 
     /// The permits of earlier grants whose requests may have reached the server after the one that left

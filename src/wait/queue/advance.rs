@@ -18,11 +18,26 @@ const BURST_TIME_PER_LATENESS: u64 = 34;
 /// A grant that no timer has delayed counts as on time within this.
 const MAX_PROMPT_LATENESS: u64 = 50_000;
 
+/// What a queue needs to know of a wait that has ended, to make up for a late timer.
+#[derive(Clone, Copy)]
+pub struct Release {
+    /// Whether a limit made it wait.
+    pub was_delayed: bool,
+    /// How late a timer woke it, if one did.
+    pub timer_lateness: Option<u64>,
+    /// Whether it has lost a grant that was due. Its next is not moved to its release, so that callers who do not queue cannot starve it.
+    pub has_lost_grant: bool,
+}
+
 impl QueueUpdate<'_> {
     /// Grants every single waiter that is due, and reserves for the next.
     pub(super) fn advance_queue(&mut self) {
         let (mut now, mut has_changed) = (self.store.read_time(), false);
         self.drop_overdue_claims(now);
+        let promoted_for = self.get_head().and_then(|head| head.promoted_for);
+        if promoted_for.is_some_and(|ticket| self.state.waiting.get_entry(ticket).is_none()) {
+            self.demote_head();
+        }
         while let Some(head) = self.get_head() {
             let (ticket, is_joint) = (head.request.ticket, head.is_joint());
             match self.state.reservation.as_mut().map(|reservation| &mut reservation.stage) {
@@ -49,8 +64,8 @@ impl QueueUpdate<'_> {
                     let is_due = grant.due <= now;
                     *has_slept |= !is_due;
                     if is_due && !is_joint {
-                        if let Some(grant) = self.release_head(now, true) {
-                            self.finish_entry(ticket, Ok(grant));
+                        if let Some(grant) = self.release_head(now, None) {
+                            self.finish_entry(ticket, Ok(grant), now);
                         }
                     } else if !self.displace_head(ticket, is_joint) {
                         break;
@@ -97,7 +112,8 @@ impl QueueUpdate<'_> {
         // A refund that follows the reservation must see the waiter.
         self.is_active.store(1, Relaxed);
         self.state.ramp.record_pause(self.store.get_pause_end(), now);
-        let as_of = self.state.lateness.get_catch_up_time(now);
+        let as_of = self.get_entry_mut(ticket).as_of.take();
+        let as_of = self.state.lateness.get_catch_up_time(now).or(as_of);
         let head = self.state.waiting.get_entry(ticket).expect("the head is in the queue");
         let deadline = head.get_deadline();
         let max_wait =
@@ -105,6 +121,7 @@ impl QueueUpdate<'_> {
         let ramp_time = self.state.ramp.get_release_time(head.request.arrived_at);
         let request = Request {
             as_of,
+            is_queued: true,
             not_before: head.not_before.max(ramp_time.min(deadline)),
             ignores_queue_bound: matches!(head.request.kind, WaiterKind::Transfer { .. }),
             ..Request::new(head.request.permits, max_wait)
@@ -134,13 +151,16 @@ impl QueueUpdate<'_> {
             }
             // A bounded queue that was full at the catch-up time may have room now.
             Err(_) if self.state.lateness.stop_catching_up() => {}
-            Err(denied) => self.finish_entry(ticket, Err(denied)),
+            Err(denied) => self.finish_entry(ticket, Err(denied), 0),
         }
     }
 
-    /// Takes the head's grant, which is due. `None` if the head must reserve again. `is_timer_cause`
-    /// is false if a wait for another limit has made it late.
-    pub(super) fn release_head(&mut self, now: u64, is_timer_cause: bool) -> Option<Grant> {
+    /// Takes the head's grant, which is due. `None` if the head must reserve again.
+    pub(super) fn release_head(
+        &mut self,
+        now: u64,
+        joint_release: Option<Release>,
+    ) -> Option<Grant> {
         let HeadReservation { ticket, stage: Stage::Held { mut grant, has_slept, .. } } =
             self.state.reservation.take()?
         else {
@@ -148,22 +168,21 @@ impl QueueUpdate<'_> {
         };
         let (permits, lateness) = (grant.grant.get_permits(), now - grant.due);
         let is_late = lateness > if has_slept { 0 } else { MAX_PROMPT_LATENESS };
-        let is_joint = self.get_entry_mut(ticket).is_joint();
-        if (has_slept || is_joint) && self.store.get_pause_end() > now {
+        if (has_slept || joint_release.is_some()) && self.store.get_pause_end() > now {
             // The pause could not recall this reservation.
             self.with_entry_store(ticket, |store| store.refund_grant(&grant.grant));
             return None;
         }
         let is_stalled = lateness > self.state.lateness.get_allowance();
-        let was_delayed = grant.grant.delay > 0;
-        self.state.lateness.record_release(
-            grant.due,
-            now,
-            was_delayed,
-            has_slept && is_timer_cause,
-        );
+        let Release { was_delayed, timer_lateness, has_lost_grant } =
+            joint_release.unwrap_or(Release {
+                was_delayed: grant.grant.delay > 0,
+                timer_lateness: has_slept.then_some(lateness),
+                has_lost_grant: self.get_entry_mut(ticket).has_lost_grant,
+            });
+        self.state.lateness.record_release(grant.due, now, was_delayed, timer_lateness);
         let moves_grant = is_late
-            && !self.get_entry_mut(ticket).has_lost_grant
+            && !has_lost_grant
             && self.with_entry_store(ticket, |store| {
                 let counted_lateness = if is_stalled { 0 } else { lateness };
                 should_move_grant(store.get_bursts().iter().flatten(), permits, counted_lateness)

@@ -2,19 +2,19 @@
 
 use std::task::Waker;
 
-use super::{HeadReservation, QueueUpdate, Stage, WaitQueue};
+use super::{HeadReservation, QueueUpdate, Release, Stage, WaitQueue};
 use crate::algorithm::ReadyTime;
 use crate::outcome::{Denied, Grant, NEVER};
 use crate::wait::QueueStore;
-use crate::wait::entries::{QueueId, WaitRequest};
+use crate::wait::entries::{Entry, QueueId, WaitRequest};
 
 /// What a joint waiter asks of one queue.
 #[derive(Clone, Copy)]
 pub enum Intent {
     /// Changes nothing.
     Poll,
-    /// Stands in the queue by its ticket, for a new reservation.
-    Reserve { not_before: u64 },
+    /// Stands in the queue by its ticket, for a new reservation. `as_of` makes up for a late timer.
+    Reserve { not_before: u64, as_of: Option<u64> },
     /// Waits in another queue until `due`, and leaves a claim here if that time is certain.
     Yield { awaited_queue: QueueId, due: u64, has_claim: bool },
 }
@@ -34,6 +34,7 @@ pub enum PartState {
     /// It has a reservation. `ready_time` is 0 if the limit itself was ready by `not_before`.
     Held {
         due: u64,
+        was_delayed: bool,
     },
     Refused(Denied),
 }
@@ -47,6 +48,10 @@ pub struct PartStatus {
     pub wake_at: u64,
     /// Due times that differ by no more count as equal, since a timer could not tell them apart.
     pub tolerance: u64,
+    /// The most lateness that the queue makes up for.
+    pub allowance: u64,
+    /// Whether it has woken the waiter again, to let an overdue one run first.
+    pub has_yielded: bool,
 }
 
 impl PartStatus {
@@ -57,26 +62,42 @@ impl PartStatus {
         not_before: 0,
         wake_at: NEVER,
         tolerance: 0,
+        allowance: 0,
+        has_yielded: false,
     };
 }
 
 impl QueueUpdate<'_> {
-    /// Moves the oldest claim into the queue, if serving `ticket` first would delay it.
-    pub(super) fn promote_claim(&mut self, ticket: u64) -> bool {
-        let Some((_, claim)) =
-            self.state.claims.first_key_value().filter(|(own, _)| **own < ticket)
-        else {
-            return false;
-        };
-        let permits = self.state.waiting.get_entry(ticket).map_or(0, |head| head.request.permits);
+    /// The oldest claim, if serving `permits` for a later `ticket` first would delay it.
+    pub(super) fn find_delayed_claim(&self, ticket: u64, permits: u64) -> Option<&Entry> {
+        let (_, claim) = self.state.claims.first_key_value().filter(|(own, _)| **own < ticket)?;
         let (now, ready_time) = self.with_store(&claim.policy, |store| {
             store.get_ready_time(permits, claim.request.permits)
         });
-        let is_delayed = ready_time.ready_at > claim.not_before.max(now);
-        if is_delayed && let Some((_, claim)) = self.state.claims.pop_first() {
+        (ready_time.ready_at > claim.not_before.max(now)).then_some(claim)
+    }
+
+    /// Moves a claim into the queue, if the head with this ticket would delay it.
+    pub(super) fn promote_claim(&mut self, ticket: u64) -> bool {
+        let permits = self.get_entry_mut(ticket).request.permits;
+        let is_delayed = self.find_delayed_claim(ticket, permits).is_some();
+        if is_delayed && let Some((_, mut claim)) = self.state.claims.pop_first() {
+            claim.promoted_for = Some(ticket);
             self.state.waiting.insert_entry(claim);
         }
         is_delayed
+    }
+
+    /// Makes a promoted head a claim again, since what it was promoted for has changed.
+    pub(super) fn demote_head(&mut self) {
+        let head = self.get_head().filter(|head| head.promoted_for.is_some());
+        let is_early = |head: &&Entry| head.not_before > self.store.read_time();
+        if let Some(ticket) = head.filter(is_early).map(|head| head.request.ticket)
+            && let Some(mut claim) = self.remove_entry(ticket)
+        {
+            (claim.promoted_for, claim.wake_at) = (None, claim.not_before);
+            self.state.claims.insert(ticket, claim);
+        }
     }
 
     pub(super) fn drop_overdue_claims(&mut self, now: u64) {
@@ -101,10 +122,10 @@ impl QueueUpdate<'_> {
 
     fn apply_intent(&mut self, request: &WaitRequest, intent: Intent) {
         let ticket = request.ticket;
-        let (awaited_queue, not_before) = match intent {
+        let (awaited_queue, not_before, as_of) = match intent {
             Intent::Poll => return,
-            Intent::Reserve { not_before } => (None, not_before),
-            Intent::Yield { awaited_queue, due, .. } => (Some(awaited_queue), due),
+            Intent::Reserve { not_before, as_of } => (None, not_before, as_of),
+            Intent::Yield { awaited_queue, due, .. } => (Some(awaited_queue), due, None),
         };
         self.drop_reservation(ticket);
         let claim = self.state.claims.remove(&ticket);
@@ -115,8 +136,9 @@ impl QueueUpdate<'_> {
                 && waiting.len() > 1
                 && waiting.is_needed_by_all(queue_id)
         });
-        let set_plan = |entry: &mut super::Entry, awaited_queue| {
+        let set_plan = |entry: &mut Entry, awaited_queue| {
             (entry.not_before, entry.awaited_queue) = (not_before, awaited_queue);
+            (entry.as_of, entry.promoted_for) = (as_of, None);
             entry.wake_at = if matches!(intent, Intent::Yield { .. }) { not_before } else { NEVER };
             entry.request.poll_timeout = request.poll_timeout;
         };
@@ -142,15 +164,16 @@ impl QueueUpdate<'_> {
         if !self.state.finished.contains_key(&ticket) {
             self.apply_intent(request, intent);
         }
-        if self.state.waiting.get_entry(ticket).is_none()
-            || self.remove_overdue_entries(ticket, true)
-        {
+        let has_yielded = self.state.waiting.get_entry(ticket).is_some()
+            && !self.remove_overdue_entries(request, true);
+        if !has_yielded {
             self.advance_queue();
         }
         let has_older_waiter = self.state.waiting.count_permits_ahead(ticket) > 0;
         let entry = self.state.waiting.get_entry(ticket);
         let not_before = entry.map_or(0, |entry| entry.not_before);
-        let tolerance = self.state.lateness.get_measured_allowance();
+        let lateness = &self.state.lateness;
+        let (tolerance, allowance) = (lateness.get_measured_allowance(), lateness.get_allowance());
         let create_status = |state, now, ready_time, wake_at| PartStatus {
             state,
             now,
@@ -158,11 +181,13 @@ impl QueueUpdate<'_> {
             not_before,
             wake_at,
             tolerance,
+            allowance,
+            has_yielded,
         };
         if entry.is_none_or(|entry| entry.awaited_queue.is_some()) {
             let (now, ready_time) = self.estimate_ready_time(request);
             let state = match self.state.finished.remove(&ticket) {
-                Some(Err(denied)) => PartState::Refused(denied),
+                Some((Err(denied), _)) => PartState::Refused(denied),
                 _ => PartState::Absent { has_older_waiter },
             };
             return create_status(state, now, ready_time, NEVER);
@@ -173,7 +198,11 @@ impl QueueUpdate<'_> {
             {
                 let earliest = grant.due.saturating_sub(*latency);
                 let ready_at = if earliest > not_before { earliest } else { 0 };
-                (PartState::Held { due: grant.due }, ready_at, grant.due)
+                (
+                    PartState::Held { due: grant.due, was_delayed: grant.grant.delay > 0 },
+                    ready_at,
+                    grant.due,
+                )
             }
             _ => match self.plan_wake_up(ticket) {
                 Err(denied) => (PartState::Refused(denied), 0, NEVER),
@@ -201,15 +230,19 @@ impl WaitQueue {
         })
     }
 
-    /// Leaves the queue with the part's grant, if it still has one that is due. `is_last` is whether
-    /// no other part fell due later.
-    pub fn take_part(&self, store: &dyn QueueStore, ticket: u64, is_last: bool) -> Option<Grant> {
+    /// Leaves the queue with the part's grant, if it still has one that is due.
+    pub fn take_part(
+        &self,
+        store: &dyn QueueStore,
+        ticket: u64,
+        release: Release,
+    ) -> Option<Grant> {
         self.update_queue(store, None, |update| {
             let now = store.read_time();
             update
                 .get_held_grant()
                 .filter(|(holder, held)| *holder == ticket && held.due <= now)?;
-            let grant = update.release_head(now, is_last);
+            let grant = update.release_head(now, Some(release));
             if grant.is_some() {
                 update.dropped_waker = update.state.waiting.remove_entry(ticket)?.waker;
             }

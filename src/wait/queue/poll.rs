@@ -34,6 +34,10 @@ impl QueueUpdate<'_> {
             }
             _ => (0, 0),
         };
+        let claim =
+            self.find_delayed_claim(request.ticket, request.permits).filter(|_| permits_ahead == 0);
+        let (permits_ahead, due) = claim
+            .map_or((permits_ahead, due), |claim| (claim.request.permits.into(), claim.not_before));
         let queued_permits = u64::try_from(permits_ahead.saturating_sub(reserved_permits.into()))
             .unwrap_or(u64::MAX);
         let (now, ready_time) = self.store.get_ready_time(queued_permits, request.permits);
@@ -43,11 +47,16 @@ impl QueueUpdate<'_> {
     /// Removes the older waiters that are not being polled. They keep their tickets, and join again
     /// when they are. Returns false if the poller must first yield, since after a stall of the whole
     /// runtime they are only next in line to run.
-    pub(super) fn remove_overdue_entries(&mut self, ticket: u64, can_yield: bool) -> bool {
+    pub(super) fn remove_overdue_entries(
+        &mut self,
+        request: &WaitRequest,
+        can_yield: bool,
+    ) -> bool {
+        let ticket = request.ticket;
         let Some(head) = self.get_head().filter(|head| head.request.ticket < ticket) else {
             return true;
         };
-        let (now, head_state) = (self.store.read_time(), Some((head.request.ticket, head.wake_at)));
+        let now = self.store.read_time();
         let is_overdue =
             |entry: &Entry| entry.request.ticket < ticket && entry.get_overdue_time() <= now;
         // The queue grants a single head by itself, and only those behind it would be charged late.
@@ -57,7 +66,7 @@ impl QueueUpdate<'_> {
         if !is_blocked {
             return true;
         }
-        if std::mem::replace(&mut self.get_entry_mut(ticket).yielded_to, head_state) != head_state {
+        if !request.has_yielded {
             self.wake_first_waiters(1);
             self.wakers.extend(self.poller.map(|(_, waker)| waker.clone()));
             return false;
@@ -69,7 +78,8 @@ impl QueueUpdate<'_> {
                 && let Some(super::Stage::Held { grant, .. }) =
                     self.state.reservation.take().map(|reservation| reservation.stage)
             {
-                self.finish_entry(ticket, Ok(grant.count_delay_from(arrived_at)));
+                let due = grant.due;
+                self.finish_entry(ticket, Ok(grant.count_delay_from(arrived_at)), due);
             }
             self.remove_entry(ticket);
         }
@@ -95,6 +105,7 @@ impl QueueUpdate<'_> {
         };
         if now >= expires_at {
             self.remove_entry(ticket);
+            self.advance_queue();
             return Err(ready_time.check_wait(now, 0).err().unwrap_or(Denied { wait: 0 }));
         }
         let mut wake_at = match (self.get_held_grant(), self.state.turn) {
@@ -139,10 +150,19 @@ impl QueueUpdate<'_> {
 
     fn poll_request(
         &mut self,
-        request: &WaitRequest,
+        request: &mut WaitRequest,
         can_yield: bool,
     ) -> WaitProgress<Result<Grant, Denied>> {
         let ticket = request.ticket;
+        if matches!(request.kind, WaiterKind::Transfer { .. })
+            && let Some((Ok(_), released_at)) = self.state.finished.get(&ticket)
+            && self.store.read_time().saturating_sub(*released_at) > request.poll_timeout
+            && let Some((Ok(grant), _)) = self.state.finished.remove(&ticket)
+        {
+            // A read or a write that was abandoned must not move its bytes on an old grant.
+            request.poll_timeout = request.poll_timeout.saturating_mul(2);
+            self.refund_finished(&grant);
+        }
         if !self.state.finished.contains_key(&ticket) {
             if self.state.waiting.get_entry(ticket).is_none() {
                 self.remove_blocked_entries(request);
@@ -156,15 +176,19 @@ impl QueueUpdate<'_> {
                 {
                     return WaitProgress::Finished(Err(denied));
                 }
+                if !self.state.waiting.is_empty() {
+                    self.state.last_shared_ticket = self.state.last_shared_ticket.max(Some(ticket));
+                }
                 self.state.waiting.insert_entry(entry);
             }
-            if !self.remove_overdue_entries(ticket, can_yield) {
+            request.has_yielded = !self.remove_overdue_entries(request, can_yield);
+            if request.has_yielded {
                 return WaitProgress::SleepUntil(if can_yield { NEVER } else { 0 });
             }
             self.advance_queue();
         }
         match (self.state.finished.remove(&ticket), self.get_held_grant()) {
-            (Some(result), _) => WaitProgress::Finished(result),
+            (Some((result, _)), _) => WaitProgress::Finished(result),
             (_, Some((holder, held))) if holder == ticket => WaitProgress::SleepUntil(held.due),
             _ => match self.plan_wake_up(ticket) {
                 Ok((_, wake_at)) => WaitProgress::SleepUntil(wake_at),
@@ -180,7 +204,7 @@ impl WaitQueue {
     pub fn poll_request(
         &self,
         store: &dyn QueueStore,
-        request: &WaitRequest,
+        request: &mut WaitRequest,
         waker: &Waker,
         can_yield: bool,
     ) -> WaitProgress<Result<Grant, Denied>> {

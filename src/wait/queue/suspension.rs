@@ -18,6 +18,7 @@ impl<'a> Suspension<'a> {
             update.advance_queue();
             update.state.suspension_count += 1;
             update.recall_reservation();
+            update.demote_head();
         });
         Self { store, queue, wake_count }
     }
