@@ -53,10 +53,16 @@ pub struct Request {
     pub is_divisible: bool,
     /// Whether a grant may open a [block](block) of untimed grants.
     pub opens_blocks: bool,
-    /// Whether it may wait although a leaky bucket's queue is full.
-    pub ignores_queue_bound: bool,
-    /// Whether a wait queue makes it for its head.
-    pub is_queued: bool,
+    pub source: RequestSource,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RequestSource {
+    Caller,
+    /// A wait queue, for its head.
+    Waiter,
+    /// The same for a chunk of bytes, which may wait although a leaky bucket's queue is full.
+    Transfer,
 }
 
 impl Request {
@@ -70,8 +76,7 @@ impl Request {
             had_conflict: false,
             is_divisible: false,
             opens_blocks: false,
-            ignores_queue_bound: false,
-            is_queued: false,
+            source: RequestSource::Caller,
         }
     }
 
@@ -96,7 +101,8 @@ impl Request {
     /// When the request can be served by a limit that is ready at `ready_time`.
     #[inline]
     pub fn restrict_ready_time(&self, ready_time: ReadyTime) -> ReadyTime {
-        let admitted_at = if self.ignores_queue_bound { 0 } else { ready_time.admitted_at };
+        let admitted_at =
+            if self.source == RequestSource::Transfer { 0 } else { ready_time.admitted_at };
         ReadyTime { ready_at: ready_time.ready_at.max(self.not_before), admitted_at }
     }
 

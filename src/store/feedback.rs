@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::server_limit::{FOLLOW_DURATION, ServerLimit};
 use super::{LockMode, PolicyLayout, ReadTime, Store};
-use crate::algorithm::{Decision, QuotaStatus, Request};
+use crate::algorithm::{Decision, QuotaStatus, Request, RequestSource};
 use crate::outcome::{Grant, ServerStatus};
 use crate::state::Retired;
 use crate::sync::{AtomicU64, Mutex, MutexGuard, OnceBox, const_fn, lock_mutex};
@@ -18,7 +18,7 @@ pub struct ServerCell(OnceBox<Arc<SharedLimit>>);
 
 struct SharedLimit {
     limit: Mutex<ServerLimit>,
-    /// At least the limit's `expires_at`, for a key table's sweeps, which take no lock.
+    /// The limit's expiry as of its last grant or status, for a key table's sweeps, which take no lock.
     expires_at: AtomicU64,
 }
 
@@ -89,14 +89,15 @@ impl<P: PolicyLayout> Store<P> {
             }
             return Ok(decision);
         }
-        let ready_at = server.get_ready_time(request.permits, request.is_queued, now);
+        let ready_at =
+            server.get_ready_time(request.permits, request.source != RequestSource::Caller, now);
         let sequence = self.sequence.fetch_add(1, AcqRel) + 1;
         let decision =
             self.reserve_after_pause(request, ready_at.max(self.get_pause_end()), time)?;
         if let Ok(grant) = &decision {
             let sequence = self.find_sequence(grant).unwrap_or(sequence);
             server.record_grant(sequence, request.permits, get_due_time(grant, now));
-            shared.expires_at.fetch_max(server.expires_at, Relaxed);
+            shared.expires_at.fetch_max(server.get_expiry(), Relaxed);
         }
         Ok(decision)
     }
@@ -150,7 +151,7 @@ impl<P: PolicyLayout> Store<P> {
             server.start_following(self.sequence.fetch_add(1, AcqRel) + 1);
         }
         self.close_fast_path();
-        server.expires_at = server.expires_at.max(now.saturating_add(FOLLOW_DURATION));
+        server.last_used_at = server.last_used_at.max(Some(now));
         let Some((grant, status)) = response else { return Ok(()) };
         let Some(sequence) = self.find_sequence(grant).filter(|_| !self.is_void(grant)) else {
             return Ok(());
@@ -174,7 +175,7 @@ impl<P: PolicyLayout> Store<P> {
                 Some((grant, later_permits.min((limit - remaining).saturating_add(max_refilled))));
         }
         server.apply_status(sequence, unlogged, status, now);
-        shared.expires_at.fetch_max(server.expires_at, Relaxed);
+        shared.expires_at.fetch_max(server.get_expiry(), Relaxed);
         Ok(())
     }
 

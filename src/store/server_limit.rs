@@ -27,8 +27,8 @@ const RESET_RESOLUTION: u64 = SECOND;
 
 #[derive(Default)]
 pub struct ServerLimit {
-    /// The store stops following at this time.
-    pub expires_at: u64,
+    /// When an adapter last started a request, or a status last arrived.
+    pub last_used_at: Option<u64>,
     allowance: Allowance,
     log: GrantLog,
     consumers: Consumers,
@@ -43,8 +43,14 @@ pub struct ServerLimit {
 }
 
 impl ServerLimit {
+    /// When the store stops following.
+    pub fn get_expiry(&self) -> u64 {
+        self.last_used_at
+            .map_or(0, |time| time.max(self.allowance.reset_at).saturating_add(FOLLOW_DURATION))
+    }
+
     pub fn is_following(&self, now: u64) -> bool {
-        now < self.expires_at
+        now < self.get_expiry()
     }
 
     /// Later grants have at least `first_sequence`.
@@ -79,8 +85,6 @@ impl ServerLimit {
         self.log.record_grant(sequence, permits, due);
         self.consumers.record_charge(permits.into());
         self.allowance.add_charge(permits.into(), due);
-        self.expires_at =
-            self.expires_at.max(self.allowance.reset_at.saturating_add(FOLLOW_DURATION));
     }
 
     /// Changes the permits of the grant with this number, unless a status has covered it. Returns
@@ -142,7 +146,7 @@ impl ServerLimit {
                     && remaining <= last.remaining.saturating_add(max_rise)
             });
         if !is_same_window {
-            self.consumers.start_window();
+            self.consumers.start_window(self.log.count_unanswered());
         } else if reset_at < self.allowance.reset_at.saturating_add(RESET_RESOLUTION) {
             reset_at = reset_at.min(self.allowance.reset_at);
         }
@@ -157,7 +161,7 @@ impl ServerLimit {
             updated_at: now,
             reset_at,
             refill,
-            renewed_permits: limit.into(),
+            renewed_permits: self.consumers.estimate_renewal(limit).into(),
             renewal_end: 0,
         };
         if reset_at > now {
@@ -172,7 +176,6 @@ impl ServerLimit {
             self.allowance.renewal_end =
                 reset_at.saturating_add(reset_after.clamp(SECOND, FOLLOW_DURATION));
         }
-        self.expires_at = reset_at.saturating_add(FOLLOW_DURATION);
     }
 
     /// What may reach the server after the last status's request, besides the later grants: earlier

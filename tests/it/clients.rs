@@ -151,7 +151,7 @@ async fn workers_get_quota_left_with_few_refusals() {
     for kind in [Kind::Window, Kind::Bucket, Kind::UnnamedBucket] {
         // The workers alone could use from 1.3 to 100 times the quota.
         for (limit, period, latency) in
-            [(40, 60, 200), (100, 2, 40), (300, 60, 2_400), (200, 1, 20)]
+            [(25, 60, 200), (100, 2, 40), (300, 60, 2_400), (200, 1, 20)]
         {
             for other_share in [0.0, 0.1, 0.4] {
                 let provider = Provider::new(kind, limit, period);

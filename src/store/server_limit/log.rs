@@ -53,12 +53,18 @@ impl GrantLog {
     pub fn drop_early_grants(&mut self, sequence: u64, now: u64) {
         let Some(due) = self.find_grant(sequence).map(|grant| grant.due) else { return };
         let earliest = due.saturating_sub(now.saturating_sub(due));
-        let is_early = |grant: &&LoggedGrant| grant.sequence < sequence && grant.due < earliest;
-        self.0.drain(..self.0.iter().take_while(is_early).count());
+        // A reservation's due time can be later than those of the grants after it.
+        self.0.retain(|grant| {
+            grant.sequence >= sequence || grant.due >= earliest && grant.permits > 0
+        });
     }
 
     pub fn count_permits(&self) -> u64 {
         sum_permits(self.0.iter())
+    }
+
+    pub fn count_unanswered(&self) -> u64 {
+        sum_permits(self.0.iter().filter(|grant| grant.remaining.is_none()))
     }
 
     /// The permits and the due time of each grant with a higher number.

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 
 use super::{HeadReservation, QueueUpdate, Stage};
-use crate::algorithm::{Burst, BurstKind, Request};
+use crate::algorithm::{Burst, BurstKind, Request, RequestSource};
 use crate::outcome::{Denied, Grant, NEVER};
 use crate::wait::entries::WaiterKind;
 use crate::wait::{StartedReservation, TimedGrant};
@@ -121,9 +121,11 @@ impl QueueUpdate<'_> {
         let ramp_time = self.state.ramp.get_release_time(head.request.arrived_at);
         let request = Request {
             as_of,
-            is_queued: true,
             not_before: head.not_before.max(ramp_time.min(deadline)),
-            ignores_queue_bound: matches!(head.request.kind, WaiterKind::Transfer { .. }),
+            source: match head.request.kind {
+                WaiterKind::Transfer { .. } => RequestSource::Transfer,
+                _ => RequestSource::Waiter,
+            },
             ..Request::new(head.request.permits, max_wait)
         };
         match self.with_store(&head.policy, |store| store.start_reservation(request)) {
