@@ -73,7 +73,7 @@ MUTANTS = [
     Mutant("a cancelled joint waiter that stays in its queues", "waiting::joint_waiter_racing_cancel", "wait/joint.rs",
            "if self.is_registered {", "if self.is_registered && self.is_absent() {"),
     Mutant("a fast path that reopens under a server's status", "waiting::server_status", "store/mod.rs",
-           "if self.server.is_set() {\n                self.close", "if false {\n                self.close"),
+           "if self.server.is_set() {\n            self.close", "if false {\n            self.close"),
     Mutant("a relaxed store of the anchor", "clock::", "clock/anchor.rs",
            "self.valid_until.store(next_bound, Release)", "self.valid_until.store(next_bound, Relaxed)"),
     Mutant("a clock that ignores its floor", "clock::", "clock/anchor.rs",

@@ -75,8 +75,8 @@ impl Grant {
         part
     }
 
-    /// A copy that must never be settled.
-    #[cfg(feature = "std")]
+    /// Only one of the two may be settled.
+    #[inline(always)]
     pub(crate) fn duplicate(&self) -> Self {
         Self { ..*self }
     }

@@ -100,7 +100,7 @@ impl Algorithm for Gcra {
         // Neither product overflows, because of `max_permits`.
         let cost = request.permits * self.scale.interval;
         let upfront_cost = match request.permits * self.prepaid_interval {
-            0 if request.is_divisible => cost - self.scale.interval,
+            0 if request.is_divisible() => cost - self.scale.interval,
             prepaid_cost => prepaid_cost,
         };
         let position = self.scale.get_position(now);

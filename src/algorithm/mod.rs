@@ -49,17 +49,17 @@ pub struct Request {
     pub as_of: Option<u64>,
     /// Whether an attempt at this request has lost a race.
     pub had_conflict: bool,
-    /// Grant only what as many single requests would get, even where the next caller pays.
-    pub is_divisible: bool,
     /// Whether a grant may open a [block](block) of untimed grants.
     pub opens_blocks: bool,
-    pub source: RequestSource,
+    pub kind: RequestKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum RequestSource {
-    Caller,
-    /// A wait queue, for its head.
+pub enum RequestKind {
+    Plain,
+    /// It gets only what as many single requests would get, even where the next caller pays.
+    Divisible,
+    /// A wait queue makes it for its head.
     Waiter,
     /// The same for a chunk of bytes, which may wait although a leaky bucket's queue is full.
     Transfer,
@@ -74,9 +74,8 @@ impl Request {
             not_before: 0,
             as_of: None,
             had_conflict: false,
-            is_divisible: false,
             opens_blocks: false,
-            source: RequestSource::Caller,
+            kind: RequestKind::Plain,
         }
     }
 
@@ -88,7 +87,12 @@ impl Request {
 
     #[inline(always)]
     pub const fn divisible(permits: u64) -> Self {
-        Self { is_divisible: true, ..Self::new(permits, 0) }
+        Self { kind: RequestKind::Divisible, ..Self::new(permits, 0) }
+    }
+
+    #[inline(always)]
+    pub const fn is_divisible(&self) -> bool {
+        matches!(self.kind, RequestKind::Divisible)
     }
 
     /// The request as one part of several, which all fall due `wait` after `now`.
@@ -102,14 +106,14 @@ impl Request {
     #[inline]
     pub fn restrict_ready_time(&self, ready_time: ReadyTime) -> ReadyTime {
         let admitted_at =
-            if self.source == RequestSource::Transfer { 0 } else { ready_time.admitted_at };
+            if self.kind == RequestKind::Transfer { 0 } else { ready_time.admitted_at };
         ReadyTime { ready_at: ready_time.ready_at.max(self.not_before), admitted_at }
     }
 
     /// Whether the permits say it all, so that a fast path can decide it.
     #[inline(always)]
     pub const fn is_immediate(&self) -> bool {
-        self.max_wait == 0 && self.not_before == 0 && !self.is_divisible
+        self.max_wait == 0 && self.not_before == 0 && !self.is_divisible()
     }
 
     #[inline(always)]

@@ -273,6 +273,28 @@ impl WarmUp {
         Ok(next)
     }
 
+    /// Its receipt tells a refund how much earlier than `not_before` the limiter alone was ready. It takes
+    /// scalars, so that other requests need not be built in memory.
+    #[cold]
+    #[inline(never)]
+    fn reserve_deferred(
+        &self,
+        state: &WarmUpState,
+        observed: &mut ObservedState<'_>,
+        times: Times,
+        [permits, max_wait, not_before]: [u64; 3],
+    ) -> Result<Decision, UpdateError> {
+        let free_at = self.get_free_time(state.load_period(observed.get_value()));
+        let receipt = pack_postponement(if free_at <= times.now {
+            NEVER
+        } else {
+            not_before.saturating_sub(free_at)
+        });
+        let request = Request { not_before, ..Request::new(permits, max_wait) };
+        let decision = self.reserve_in_period(state, observed, times, request)?;
+        Ok(decision.map(|reservation| Reservation { receipt, ..reservation }))
+    }
+
     #[inline(always)]
     fn reserve_in_period(
         &self,
@@ -291,12 +313,6 @@ impl WarmUp {
         if let Err(denied) = ReadyTime::new(ready_at).check_wait(now, request.max_wait) {
             return set_refused_flag(observed).map(|()| Err(denied));
         }
-        // A refund needs to know how much earlier the limiter alone was ready.
-        let receipt = match request.not_before > now.max(free_at) {
-            true if free_at <= now => pack_postponement(NEVER),
-            true => pack_postponement(request.not_before - free_at),
-            false => UNKNOWN_RECEIPT,
-        };
         let word = observed.get_value();
         if (free_at + 1..=COUNT).contains(&earliest)
             && request.permits == 1
@@ -305,7 +321,7 @@ impl WarmUp {
         {
             observed.swap_state(word & ODD | COMPACT | earliest)?;
             let delay = earliest.saturating_sub(now);
-            return Ok(Ok(Reservation { due: earliest, delay, receipt }));
+            return Ok(Ok(Reservation { due: earliest, delay, receipt: UNKNOWN_RECEIPT }));
         }
 
         state.expand_word(observed, period)?;
@@ -320,7 +336,11 @@ impl WarmUp {
             free_at = free_at.max(earliest);
         }
         observed.swap_state(period.add_permits(request.permits).pack_word())?;
-        Ok(Ok(Reservation { due: free_at, delay: free_at.saturating_sub(now), receipt }))
+        Ok(Ok(Reservation {
+            due: free_at,
+            delay: free_at.saturating_sub(now),
+            receipt: UNKNOWN_RECEIPT,
+        }))
     }
 }
 
@@ -355,6 +375,7 @@ impl Algorithm for WarmUp {
     }
 
     #[inline(always)]
+    #[allow(clippy::needless_match)]
     fn try_reserve(
         &self,
         state: &WarmUpState,
@@ -372,11 +393,25 @@ impl Algorithm for WarmUp {
             observed.swap_state(word & ODD | COMPACT | now)?;
             return Ok(Ok(Reservation { due: now, delay: 0, receipt: UNKNOWN_RECEIPT }));
         }
-        if request.is_divisible && request.permits > 1 {
-            let last = self.get_ready_time(state, word, now, request.permits - 1, 1);
-            return observed
-                .validate_read()
-                .map(|()| Err(Denied { wait: last.ready_at.saturating_sub(now) }));
+        if request.is_divisible() && request.permits > 1 {
+            // Single requests would pass one at a time.
+            return Ok(Err(Denied { wait: self.interval.multiply_by(request.permits - 1) }));
+        }
+        if request.not_before > now {
+            // Rebuilt, so that the result below need not share the call's memory.
+            return Ok(
+                match self.reserve_deferred(
+                    state,
+                    observed,
+                    times,
+                    [request.permits, request.max_wait, request.not_before],
+                )? {
+                    Ok(Reservation { due, delay, receipt }) => {
+                        Ok(Reservation { due, delay, receipt })
+                    }
+                    Err(Denied { wait }) => Err(Denied { wait }),
+                },
+            );
         }
         self.reserve_in_period(state, observed, times, request)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::server_limit::{FOLLOW_DURATION, ServerLimit};
 use super::{LockMode, PolicyLayout, ReadTime, Store};
-use crate::algorithm::{Decision, QuotaStatus, Request, RequestSource};
+use crate::algorithm::{Decision, QuotaStatus, Request, RequestKind};
 use crate::outcome::{Grant, ServerStatus};
 use crate::state::Retired;
 use crate::sync::{AtomicU64, Mutex, MutexGuard, OnceBox, const_fn, lock_mutex};
@@ -89,8 +89,11 @@ impl<P: PolicyLayout> Store<P> {
             }
             return Ok(decision);
         }
-        let ready_at =
-            server.get_ready_time(request.permits, request.source != RequestSource::Caller, now);
+        let ready_at = server.get_ready_time(
+            request.permits,
+            matches!(request.kind, RequestKind::Waiter | RequestKind::Transfer),
+            now,
+        );
         let sequence = self.sequence.fetch_add(1, AcqRel) + 1;
         let decision =
             self.reserve_after_pause(request, ready_at.max(self.get_pause_end()), time)?;

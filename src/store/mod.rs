@@ -209,31 +209,29 @@ impl<P: PolicyLayout> Store<P> {
         if request.permits == 0 {
             return Ok(Ok(self.create_empty_grant()));
         }
-        match self.is_fast_path_open() {
-            true => self.reserve_after_pause(request, 0, time),
-            false => self.reserve_with_closed_fast_path(request, time),
+        let pause_end = self.paused_until.load(Acquire);
+        if pause_end != 0 && self.server.is_set() {
+            // Both are rebuilt, so that the path below need not share the call's memory.
+            let decision =
+                self.reserve_under_server(Request { had_conflict: false, ..request }, time)?;
+            return Ok(decision.map(|grant| grant.duplicate()));
         }
+        let decision = self.reserve_after_pause(request, pause_end, time)?;
+        if pause_end != 0
+            && decision.as_ref().is_ok_and(|grant| grant.due - grant.delay >= pause_end)
+        {
+            self.reopen_fast_path(pause_end);
+        }
+        Ok(decision)
     }
 
     #[cold]
-    fn reserve_with_closed_fast_path(
-        &self,
-        request: Request,
-        time: ReadTime,
-    ) -> Result<Decision<Grant>, Retired> {
-        let pause_end = self.paused_until.load(Acquire);
+    fn reopen_fast_path(&self, pause_end: u64) {
+        // A failure means that there is a later pause.
+        let _ = self.paused_until.compare_exchange(pause_end, 0, AcqRel, Relaxed);
         if self.server.is_set() {
-            return self.reserve_under_server(request, time);
+            self.close_fast_path();
         }
-        let decision = self.reserve_after_pause(request, pause_end, time)?;
-        if decision.as_ref().is_ok_and(|grant| grant.due - grant.delay >= pause_end) {
-            // Reopens the fast path. A failure means that there is a later pause.
-            let _ = self.paused_until.compare_exchange(pause_end, 0, AcqRel, Relaxed);
-            if self.server.is_set() {
-                self.close_fast_path();
-            }
-        }
-        Ok(decision)
     }
 
     #[inline(always)]
@@ -277,7 +275,7 @@ impl<P: PolicyLayout> Store<P> {
     ) -> Result<Probe, Retired> {
         let now = request.get_time(&time);
         if request.not_before <= now
-            && !request.is_divisible
+            && !request.is_divisible()
             && self.fits_now(request.permits, Some(now))
         {
             return Ok(Probe::ready(now));
@@ -301,7 +299,7 @@ impl<P: PolicyLayout> Store<P> {
                 request.not_before.max(self.server.get_ready_time(request.permits));
         }
         // A divisible request needs its last permit to pass as a single request.
-        let queued_permits = if request.is_divisible { request.permits - 1 } else { 0 };
+        let queued_permits = if request.is_divisible() { request.permits - 1 } else { 0 };
         let permits = request.permits - queued_permits;
         let (now, ready_time) =
             self.get_policy_ready_time(queued_permits, permits, request.as_of, time)?;

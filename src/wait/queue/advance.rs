@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
 
 use super::{HeadReservation, QueueUpdate, Stage};
-use crate::algorithm::{Burst, BurstKind, Request, RequestSource};
+use crate::algorithm::{Burst, BurstKind, Request, RequestKind};
 use crate::outcome::{Denied, Grant, NEVER};
 use crate::wait::entries::WaiterKind;
 use crate::wait::{StartedReservation, TimedGrant};
@@ -122,9 +122,9 @@ impl QueueUpdate<'_> {
         let request = Request {
             as_of,
             not_before: head.not_before.max(ramp_time.min(deadline)),
-            source: match head.request.kind {
-                WaiterKind::Transfer { .. } => RequestSource::Transfer,
-                _ => RequestSource::Waiter,
+            kind: match head.request.kind {
+                WaiterKind::Transfer { .. } => RequestKind::Transfer,
+                _ => RequestKind::Waiter,
             },
             ..Request::new(head.request.permits, max_wait)
         };
