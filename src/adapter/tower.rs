@@ -17,16 +17,26 @@ type BoxError = Box<dyn Error + Send + Sync>;
 
 /// Says what a response of type `R` changes.
 pub trait Feedback<R> {
+    /// What it needs of a request's grant.
+    type Receipt: Send;
+
     fn prepare_request(_limiter: &impl RateLimiter) {}
 
-    fn apply_response(_limiter: &impl RateLimiter, _: &Grant, _: &R, _is_weighted: bool) {}
+    fn keep_grant(grant: Grant) -> Self::Receipt;
+
+    fn apply_response(_limiter: &impl RateLimiter, _: Self::Receipt, _: &R, _is_weighted: bool) {}
 }
 
 /// Responses change nothing.
 #[derive(Clone, Copy, Debug)]
 pub struct NoFeedback;
 
-impl<R> Feedback<R> for NoFeedback {}
+impl<R> Feedback<R> for NoFeedback {
+    type Receipt = ();
+
+    #[inline(always)]
+    fn keep_grant(_: Grant) {}
+}
 
 /// The limit follows the fields of HTTP responses.
 #[cfg(feature = "client")]
@@ -35,20 +45,26 @@ pub struct HttpFeedback;
 
 #[cfg(feature = "client")]
 impl<B> Feedback<http::Response<B>> for HttpFeedback {
+    type Receipt = Grant;
+
+    fn keep_grant(grant: Grant) -> Grant {
+        grant
+    }
+
     fn prepare_request(limiter: &impl RateLimiter) {
         crate::limiter::limit::follow_server(crate::limiter::erased::get_limit(limiter));
     }
 
     fn apply_response(
         limiter: &impl RateLimiter,
-        grant: &Grant,
+        grant: Grant,
         response: &http::Response<B>,
         is_weighted: bool,
     ) {
         let feedback = super::ServerFeedback::from_response(response.status(), response.headers());
         super::client::apply_feedback(
             crate::limiter::erased::get_limit(limiter),
-            grant,
+            &grant,
             feedback,
             is_weighted,
         );
@@ -157,10 +173,10 @@ where
         let (limiter, mut inner) = (self.layer.limit.select_limit(&request), self.inner.clone());
         Box::pin(async move {
             B::prepare_request(&limiter);
-            let grant = acquire_erased(&limiter, permits, NEVER).await?;
+            let receipt = B::keep_grant(acquire_erased(&limiter, permits, NEVER).await?);
             poll_fn(|context| inner.poll_ready(context)).await.map_err(Into::into)?;
             let response = inner.call(request).await.map_err(Into::into)?;
-            B::apply_response(&limiter, &grant, &response, F::IS_WEIGHTED);
+            B::apply_response(&limiter, receipt, &response, F::IS_WEIGHTED);
             Ok(response)
         })
     }
