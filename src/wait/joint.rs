@@ -14,6 +14,8 @@
 //! - **No provisional grant.** A queue does not advance past a joint head, so the reservation that
 //!   a waiter gives up is its queue's newest, and is refunded in full.
 //!
+//! A late timer is made up for on every limit alike, by reserving as of the due time.
+//!
 //! No two queue locks are held together. Each limit has its own timeline, and times here are on the
 //! first one's.
 
