@@ -116,6 +116,8 @@ fn racing_settlement_migrates_at_current_time() {
             let _ = receiver.recv_timeout(Duration::from_millis(20));
         });
         limiter.set_policy(next);
+        // A hook that has not run holds the limiter, which holds the clock.
+        clock.set_hook(0, || ());
         let Ok(thread) = thread_receiver.try_recv() else { return false };
         let _ = thread.join().unwrap();
         assert_eq!(limiter.available(&1), 0, "{policy:?} at reading {reading_index}");
