@@ -51,7 +51,7 @@ MUTANTS = [
            "(self.load_snapshot(0).get_base() + 1)", "(snapshot.get_base() + 1)"),
     Mutant("an allowance beyond the room that was found", "allowance", "algorithm/sliding_log/allowance.rs",
            "(permits..=spare_permits)", "(permits..=spare_permits + 1)"),
-    Mutant("a late expansion that is not harmless", "compact_warm_up", "algorithm/warm_up.rs",
+    Mutant("a late expansion that is not harmless", "compact_warm_up", "algorithm/warm_up/period.rs",
            ".time.fetch_max(period.start, AcqRel)", ".time.store(period.start, core::sync::atomic::Ordering::Release)"),
     Mutant("a refund that ignores earlier refunds", "recurring_word", "algorithm/ledger.rs",
            "let ends_at_word = arrival_time.saturating_sub(end) < gcra.scale.interval;", "let ends_at_word = true;"),

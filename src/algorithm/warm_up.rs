@@ -9,7 +9,12 @@
 //! A caller far below the rate finds the limiter cold each time. A period that starts cold and has
 //! one permit is described by its start alone, so the word holds that, and the grant is one swap.
 
+mod period;
+
 use core::sync::atomic::Ordering::{AcqRel, Acquire};
+
+pub use period::WarmUpState;
+use period::*;
 
 use super::saved::{SavedState, get_time_left};
 use super::scale::FixedPoint;
@@ -21,20 +26,8 @@ use super::{
 use crate::outcome::{Denied, NEVER, UNKNOWN_RECEIPT};
 use crate::rate::Rate;
 use crate::state::{ObservedState, UpdateError};
-use crate::sync::{AtomicU64, CAN_MIGRATE};
+use crate::sync::CAN_MIGRATE;
 
-/// Set by the first caller after a gap, and cleared by the swap that starts the next period.
-const SEALED: u64 = 1 << 62;
-/// Set by a refusal, and cleared by the next reservation.
-const REFUSED: u64 = 1 << 61;
-/// Which of the two period starts is the current one.
-const ODD: u64 = 1 << 60;
-/// The low bits are the start of a cold period with one permit. The current period start is then
-/// unused, until a caller writes this one to it and swaps in the word that counts the permit.
-const COMPACT: u64 = 1 << 59;
-/// The permits reserved, offset by a hash of the period's start, so that a thread that was
-/// suspended through two periods does not find its word again.
-const COUNT: u64 = COMPACT - 1;
 /// The last time at which permits can fall due: 146 years.
 const END: u64 = 1 << 62;
 
@@ -56,99 +49,6 @@ pub struct WarmUp {
     /// This long after its start, a compact period has certainly left the limiter cold.
     compact_recovery_time: u64,
     max_permits: u64,
-}
-
-pub struct WarmUpState {
-    period_starts: [PeriodStart; 2],
-    /// The latest start that a caller proposed and lost with. Later proposals are no earlier, or
-    /// callers with old timestamps could starve that one.
-    min_next_start: AtomicU64,
-}
-
-/// From period to period, `time` grows and `cold_at` does not shrink, so a late swap fails.
-struct PeriodStart {
-    time: AtomicU64,
-    cold_at: AtomicU64,
-}
-
-#[derive(Clone, Copy)]
-struct BusyPeriod {
-    start: u64,
-    warmth: u64,
-    permits: u64,
-    is_odd: bool,
-}
-
-impl BusyPeriod {
-    #[inline]
-    fn compute_offset(start: u64) -> u64 {
-        start.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 4
-    }
-
-    #[inline]
-    fn pack_word(self) -> u64 {
-        (Self::compute_offset(self.start) + self.permits) & COUNT
-            | if self.is_odd { ODD } else { 0 }
-    }
-
-    #[inline]
-    fn add_permits(self, permits: u64) -> Self {
-        Self { permits: self.permits.saturating_add(permits).min(COUNT), ..self }
-    }
-}
-
-impl WarmUpState {
-    /// Returns the word too.
-    fn new(start: u64, warmth: u64, flags: u64) -> (u64, Self) {
-        let period = BusyPeriod { start, warmth, permits: 0, is_odd: false };
-        let state = Self {
-            period_starts: [(); 2].map(|()| PeriodStart {
-                time: AtomicU64::new(start),
-                cold_at: AtomicU64::new(start + warmth),
-            }),
-            min_next_start: AtomicU64::new(start),
-        };
-        (period.pack_word() | flags, state)
-    }
-
-    /// The period that `word` stands for, provided that it is still the word afterwards.
-    #[inline]
-    fn load_period(&self, word: u64) -> BusyPeriod {
-        let is_odd = word & ODD != 0;
-        if word & COMPACT != 0 {
-            return BusyPeriod { start: word & COUNT, warmth: 0, permits: 1, is_odd };
-        }
-        let period_start = &self.period_starts[usize::from(is_odd)];
-        // These pair with `start_next_period`: a later period's start fails `validate_read`.
-        let start = period_start.time.load(Acquire);
-        let warmth = period_start.cold_at.load(Acquire).saturating_sub(start);
-        let permits = word.wrapping_sub(BusyPeriod::compute_offset(start)) & COUNT;
-        BusyPeriod { start, warmth, permits, is_odd }
-    }
-
-    /// Replaces a compact word with the one that counts the same period's permits.
-    #[inline]
-    fn expand_word(
-        &self,
-        observed: &mut ObservedState<'_>,
-        period: BusyPeriod,
-    ) -> Result<(), UpdateError> {
-        if observed.get_value() & COMPACT == 0 {
-            return Ok(());
-        }
-        // Pairs with `load_period`. A late write changes nothing, since only an expansion with a
-        // start no earlier ends a run of compact words. `cold_at` is earlier than the start already.
-        self.period_starts[usize::from(period.is_odd)].time.fetch_max(period.start, AcqRel);
-        observed.swap_state(period.pack_word() | observed.get_value() & REFUSED)
-    }
-}
-
-#[inline]
-fn set_refused_flag(observed: &mut ObservedState<'_>) -> Result<(), UpdateError> {
-    match observed.get_value() {
-        word if word & (REFUSED | SEALED) == 0 => observed.swap_state(word | REFUSED),
-        _ => observed.validate_read(),
-    }
 }
 
 /// Times and counts are below 2^63, where the signed conversions are single instructions.
