@@ -32,4 +32,4 @@ pub use {sink::ThrottledSink, stream::ThrottledStream};
 #[cfg(feature = "reqwest")]
 pub use self::reqwest::ThrottleMiddleware;
 #[cfg(feature = "tower")]
-pub use self::tower::{Throttle, ThrottleLayer};
+pub use self::tower::{Throttle, ThrottleFuture, ThrottleLayer};

@@ -1,16 +1,17 @@
+use std::cell::Cell;
 use std::error::Error;
 use std::fmt;
-use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use tower_layer::Layer;
 use tower_service::Service;
 
 use super::client::{Cost, SelectLimit, SharedLimit, UnitCost};
-use crate::limiter::waiting::acquire_erased;
+use crate::limiter::erased::{Seal, get_timed_store};
 use crate::outcome::NEVER;
-use crate::wait::BoxFuture;
+use crate::wait::waiter::{PermitWait, wait_for_grant};
 use crate::{Grant, RateLimiter};
 
 type BoxError = Box<dyn Error + Send + Sync>;
@@ -18,7 +19,7 @@ type BoxError = Box<dyn Error + Send + Sync>;
 /// Says what a response of type `R` changes.
 pub trait Feedback<R> {
     /// What it needs of a request's grant.
-    type Receipt: Send;
+    type Receipt: Send + 'static;
 
     fn prepare_request(_limiter: &impl RateLimiter) {}
 
@@ -153,31 +154,97 @@ impl<S: fmt::Debug, F, L, B> fmt::Debug for Throttle<S, F, L, B> {
 
 impl<S, F, L, B, R> Service<R> for Throttle<S, F, L, B>
 where
-    S: Service<R, Error: Into<BoxError>, Future: Send> + Clone + Send + 'static,
+    S: Service<R, Error: Into<BoxError>> + Clone,
     F: Cost<R>,
     L: SelectLimit<R>,
     B: Feedback<S::Response>,
-    R: Send + 'static,
 {
     type Response = S::Response;
     type Error = BoxError;
-    type Future = BoxFuture<'static, Result<S::Response, BoxError>>;
+    type Future = ThrottleFuture<S, R, L::Limiter, B>;
 
     /// The inner service is made ready after the wait, so that it holds no capacity during it.
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         Poll::Ready(Ok(()))
     }
 
+    #[inline]
     fn call(&mut self, request: R) -> Self::Future {
-        let permits = self.layer.cost.get_cost(&request);
-        let (limiter, mut inner) = (self.layer.limit.select_limit(&request), self.inner.clone());
-        Box::pin(async move {
-            B::prepare_request(&limiter);
-            let receipt = B::keep_grant(acquire_erased(&limiter, permits, NEVER).await?);
-            poll_fn(|context| inner.poll_ready(context)).await.map_err(Into::into)?;
-            let response = inner.call(request).await.map_err(Into::into)?;
-            B::apply_response(&limiter, receipt, &response, F::IS_WEIGHTED);
-            Ok(response)
-        })
+        ThrottleFuture {
+            permits: self.layer.cost.get_cost(&request),
+            is_weighted: F::IS_WEIGHTED,
+            limiter: Some(self.layer.limit.select_limit(&request)),
+            wait: PermitWait(None),
+            receipt: None,
+            inner: self.inner.clone(),
+            request: Some(request),
+            response: None,
+        }
+    }
+}
+
+pin_project_lite::pin_project! {
+    /// The future of a [`Throttle`]. It allocates only if the request must wait.
+    pub struct ThrottleFuture<S, R, L, B>
+    where
+        S: Service<R>,
+        B: Feedback<S::Response>,
+    {
+        permits: u64,
+        is_weighted: bool,
+        // `wait` owns it while the request is queued.
+        limiter: Option<L>,
+        wait: PermitWait<'static, (L, B::Receipt)>,
+        receipt: Option<B::Receipt>,
+        inner: S,
+        request: Option<R>,
+        #[pin]
+        response: Option<S::Future>,
+    }
+}
+
+impl<S, R, L, B> Future for ThrottleFuture<S, R, L, B>
+where
+    S: Service<R, Error: Into<BoxError>>,
+    L: RateLimiter + 'static,
+    B: Feedback<S::Response>,
+{
+    type Output = Result<S::Response, BoxError>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        const FINISHED: &str = "a `ThrottleFuture` was polled after it finished";
+        let mut this = self.project();
+        if this.receipt.is_none() {
+            let (permits, limiter) = (*this.permits, Cell::from_mut(this.limiter));
+            let try_bypass_queue = || {
+                let owned = limiter.take().expect(FINISHED);
+                B::prepare_request(&owned);
+                match owned.try_bypass_queue(permits, Seal(())) {
+                    Some(grant) => return Some((owned, B::keep_grant(grant))),
+                    None => limiter.set(Some(owned)),
+                }
+                None
+            };
+            let (limiter, receipt) =
+                ready!(this.wait.poll_grant(context, try_bypass_queue, || {
+                    let limiter = limiter.take().expect(FINISHED);
+                    Box::pin(async move {
+                        let grant =
+                            wait_for_grant(get_timed_store(&limiter), permits, NEVER).await?;
+                        Ok((limiter, B::keep_grant(grant)))
+                    })
+                }))?;
+            (*this.limiter, *this.receipt) = (Some(limiter), Some(receipt));
+        }
+        if this.response.is_none() {
+            ready!(this.inner.poll_ready(context)).map_err(Into::into)?;
+            this.response.set(Some(this.inner.call(this.request.take().expect(FINISHED))));
+        }
+        let response = this.response.as_pin_mut().expect(FINISHED);
+        let response = ready!(response.poll(context)).map_err(Into::into)?;
+        let (limiter, receipt) = this.limiter.take().zip(this.receipt.take()).expect(FINISHED);
+        B::apply_response(&limiter, receipt, &response, *this.is_weighted);
+        Poll::Ready(Ok(response))
     }
 }
