@@ -14,13 +14,14 @@ use super::script::{MAX_MICROS, MemberCall, MemberReply, Reply, ScriptKind, Scri
 use super::server::{Fallback, Server};
 use crate::KeyHasher;
 use crate::algorithm::sliding_log::receipt::{pack_postponement, unpack_postponement};
-use crate::algorithm::{Algorithm, Debt, QuotaStatus, ReadyTime};
+use crate::algorithm::{Algorithm, Burst, Debt, QuotaStatus, ReadyTime};
 use crate::clock::{Clock, DefaultClock};
 use crate::error::Checked;
 use crate::limiter::limit::Limit;
 use crate::outcome::{Denied, Grant, NEVER, RECEIPT_BITS, unpack_member_receipt};
 use crate::policy::{AnyPolicy, Policy, list_members};
 use crate::rate::SECOND;
+use crate::store::MAX_MEMBERS;
 use crate::sync::lock_mutex;
 use crate::wait::keyed::KeyQueues;
 
@@ -427,6 +428,19 @@ impl KeyCall {
             ready_time.merge_with(ReadyTime::new(state.map_or(0, |state| state.paused_until)))
         };
         self.iter_members().map(estimate_member).fold(ReadyTime::default(), ReadyTime::merge_with)
+    }
+
+    /// Each member as Redis last reported it.
+    pub fn get_cached_bursts(&self, now: u64) -> [Option<Burst>; MAX_MEMBERS] {
+        let mut bursts = self.iter_members().map(|(key, member)| {
+            let debt = self.get_cached_state(key).map(|state| state.debt).unwrap_or_default();
+            let remaining = member.limit.saturating_sub(debt.permits);
+            let status =
+                QuotaStatus { now, limit: member.limit, remaining, reset_at: debt.repaid_at };
+            let (kind, rate) = member.policy.0.describe_burst();
+            Burst { kind, rate, status }
+        });
+        std::array::from_fn(|_| bursts.next())
     }
 
     pub fn get_cached_pause_end(&self) -> u64 {

@@ -444,7 +444,7 @@ impl QueueStore for RemoteKey {
     }
 
     fn get_bursts(&self) -> [Option<Burst>; MAX_MEMBERS] {
-        [None; MAX_MEMBERS]
+        self.start_call(0).get_cached_bursts(self.read_time())
     }
 
     fn is_remote(&self) -> bool {

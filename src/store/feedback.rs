@@ -83,6 +83,7 @@ impl<P: PolicyLayout> Store<P> {
         let (now, pause_end) = (request.get_time(time), self.paused_until.load(Acquire));
         if !server.is_following(now) {
             let decision = self.reserve_after_pause(request, self.get_pause_end(), time)?;
+            // Under the lock, unlike `reopen_fast_path`, so no status can start following meanwhile.
             if pause_end <= now.max(Self::FOLLOWING) {
                 let _later_pause =
                     self.paused_until.compare_exchange(pause_end, 0, Relaxed, Relaxed);

@@ -179,7 +179,8 @@ impl WaitQueue {
             let state = QueueState {
                 waiting: Entries::new(),
                 claims: BTreeMap::new(),
-                finished: BTreeMap::new(), last_shared_ticket: None,
+                finished: BTreeMap::new(),
+                last_shared_ticket: None,
                 reservation: None,
                 turn: None,
                 suspension_count: 0,

@@ -231,20 +231,35 @@ fn single_transfer_gets_the_rate_in_small_chunks() {
     }
 }
 
+/// The bytes that one transfer with a buffer of 1 MiB has moved when `duration` has passed.
+fn count_moved_bytes(policy: impl Policy, interface: Interface, duration: u64) -> u64 {
+    let (clock, mut buffer) = (JumpingClock::default(), vec![0; 1 << 20]);
+    let limiter = Limiter::with_clock(policy, clock.clone());
+    let mut io = ThrottledIo::new(Endpoint::new(usize::MAX), &limiter);
+    while clock.now_nanos() < duration {
+        smol::block_on(move_bytes(interface, &mut io, &mut buffer));
+    }
+    io.get_ref().byte_count
+}
+
 #[test]
 fn two_rates_both_hold() {
+    let (fast, slow) = (Rate::per_second(4_000), TokenBucket::new(Rate::per_minute(100_000)));
     for interface in INTERFACES {
-        let (clock, mut buffer) = (JumpingClock::default(), vec![0; 1 << 20]);
-        let policy = (
-            LeakyBucket::new(Rate::per_second(4_000)),
-            TokenBucket::new(Rate::per_minute(100_000)),
-        );
-        let limiter = Limiter::with_clock(policy, clock.clone());
-        let mut io = ThrottledIo::new(Endpoint::new(usize::MAX), &limiter);
-        while clock.now_nanos() < 42 * SECOND {
-            smol::block_on(move_bytes(interface, &mut io, &mut buffer));
-        }
-        assert!((167_000..=170_000).contains(&io.get_ref().byte_count), "{interface:?}");
+        let counts = [
+            count_moved_bytes((LeakyBucket::new(fast), slow), interface, 42 * SECOND),
+            count_moved_bytes((TokenBucket::new(fast), slow), interface, 42 * SECOND),
+        ];
+        assert!(counts.iter().all(|count| (167_000..=170_100).contains(count)), "{counts:?}");
+    }
+}
+
+#[test]
+fn small_queue_does_not_change_rate() {
+    let policy = LeakyBucket::new(Rate::per_second(1_000_000)).with_queue(4_096);
+    for interface in INTERFACES {
+        let count = count_moved_bytes(policy, interface, 10 * SECOND);
+        assert!((10_000_000..=10_020_000).contains(&count), "{count} bytes, {interface:?}");
     }
 }
 
@@ -322,6 +337,21 @@ fn pending_transfer_continues_at_new_rate() {
         check_ceiling(slow, &moves, &format!("{slow:?}"));
         assert!(moves.iter().map(|(_, count)| count).sum::<u64>() >= 40, "{moves:?}, {slow:?}");
     }
+}
+
+#[test]
+fn pending_write_larger_than_new_burst_is_split() {
+    let (limiter, clock) = create_limiter(TokenBucket::new(Rate::per_second(100)));
+    limiter.try_acquire_n(100).unwrap();
+    let mut io = ThrottledIo::new(Endpoint::new(usize::MAX), &limiter);
+    let mut task = Task::spawn_task(AsyncWriteExt::write_all(&mut io, &[0; 20]));
+    limiter.set_policy(TokenBucket::new(Rate::per_second(10)));
+    while task.result.is_none() {
+        clock.advance(millis(10));
+        while task.poll_if_woken() {}
+    }
+    assert!(matches!(task.result, Some(Ok(()))));
+    assert!((1_900..=2_100).contains(&(clock.now_nanos() / 1_000_000)), "{clock:?}");
 }
 
 #[test]

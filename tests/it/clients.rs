@@ -1,11 +1,12 @@
 //! Clients that follow a provider whose quota they share with a second consumer.
 
+use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use ::http::{Response, StatusCode};
-use atomic_limiter::adapter::{ThrottleLayer, ThrottleMiddleware};
+use atomic_limiter::adapter::{ServerFeedback, ThrottleLayer, ThrottleMiddleware};
 use atomic_limiter::*;
 use fastrand::Rng;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
@@ -161,11 +162,62 @@ async fn workers_get_quota_left_with_few_refusals() {
                 );
                 println!("{context}");
                 let max_refused = if kind != Kind::Window && other_share > 0.1 { 6.0 } else { 1.0 };
-
                 assert!(refused <= max_refused && used >= 95.0, "{context}");
             }
         }
     }
+}
+
+/// The manual's client: two windows, an estimate of 4,000 tokens, and calls that use 200 to 1,800.
+#[tokio::test(start_paused = true)]
+async fn client_of_requests_and_tokens_follows_shared_bucket() {
+    const TOKEN_LIMIT: f64 = 60_000.0;
+    let clock = TokioClock::new();
+    let create_window =
+        |count| Limiter::with_clock(SlidingWindow::new(Rate::per_minute(count)), clock);
+    let (requests, tokens) = (create_window(500), create_window(60_000));
+    let (bucket, rng) = (Cell::new((TOKEN_LIMIT, 0.0)), RefCell::new(Rng::with_seed(1)));
+    let take_tokens = |cost: f64| {
+        let ((remaining, updated_at), now) = (bucket.get(), clock.now_nanos() as f64 / 1e9);
+        let remaining = (remaining + (now - updated_at) * TOKEN_LIMIT / 60.0).min(TOKEN_LIMIT);
+        bucket.set((if remaining >= cost { remaining - cost } else { remaining }, now));
+        (remaining >= cost, bucket.get().0)
+    };
+    let [granted_count, refused_count, used_tokens] = [0u64; 3].map(Cell::new);
+    let run_worker = async |_| {
+        while clock.now_nanos() < 3_600_000_000_000 {
+            let [_, estimate] = acquire_all([(&requests, 1), (&tokens, 4_000)]).await.unwrap();
+            let [cost, latency] = [200..1_800, 50..500].map(|range| rng.borrow_mut().u64(range));
+            sleep(millis(latency)).await;
+            let (is_granted, remaining) = take_tokens(cost as f64);
+            let reset = (TOKEN_LIMIT - remaining) * 60.0 / TOKEN_LIMIT;
+            let response = Response::builder()
+                .status(if is_granted { 200 } else { 429 })
+                .header("retry-after", 1)
+                .header("x-ratelimit-limit-tokens", 60_000)
+                .header("x-ratelimit-remaining-tokens", remaining as u64)
+                .header("x-ratelimit-reset-tokens", format!("{reset:.3}s"));
+            let response = response.body(if is_granted { cost } else { 0 }).unwrap();
+            sleep(millis(latency)).await;
+            let feedback = ServerFeedback::from_response(response.status(), response.headers());
+            feedback.retry_after.into_iter().for_each(|delay| requests.pause_grants(delay));
+            tokens.apply_server_status(&estimate, feedback.tokens.unwrap());
+            tokens.settle_grant(estimate, *response.body());
+            if is_granted { &granted_count } else { &refused_count }.update(|count| count + 1);
+            used_tokens.update(|count| count + response.body());
+        }
+    };
+    let run_other_consumer = async {
+        for _ in 0..360 {
+            sleep(millis(10_000)).await;
+            take_tokens(1_000.0);
+        }
+    };
+    tokio::join!(futures::future::join_all((0..WORKER_COUNT).map(run_worker)), run_other_consumer);
+    let [granted_count, refused_count, used_tokens] =
+        [granted_count, refused_count, used_tokens].map(Cell::into_inner);
+    assert!(refused_count * 100 <= granted_count, "{refused_count} of {granted_count}");
+    assert!(used_tokens >= 54_000 * 60 * 95 / 100, "{used_tokens} tokens");
 }
 
 async fn start_provider(provider: Provider, clock: ManualClock) -> (String, Arc<Mutex<Provider>>) {

@@ -7,7 +7,7 @@ use super::{HeadReservation, QueueUpdate, Stage};
 use crate::algorithm::{Burst, BurstKind, Request, RequestKind};
 use crate::outcome::{Denied, Grant, NEVER};
 use crate::wait::entries::WaiterKind;
-use crate::wait::{StartedReservation, TimedGrant};
+use crate::wait::{QueueStore, StartedReservation, TimedGrant};
 
 /// How long a transfer keeps its turn between two chunks.
 const TURN_TIMEOUT: u64 = 2_000_000;
@@ -25,7 +25,8 @@ pub struct Release {
     pub was_delayed: bool,
     /// How late a timer woke it, if one did.
     pub timer_lateness: Option<u64>,
-    /// Whether it has lost a grant that was due. Its next is not moved to its release, so that callers who do not queue cannot starve it.
+    /// Whether it has lost a grant that was due. Its next is not moved to its release, so that
+    /// callers who do not queue cannot starve it.
     pub has_lost_grant: bool,
 }
 
@@ -163,13 +164,13 @@ impl QueueUpdate<'_> {
         now: u64,
         joint_release: Option<Release>,
     ) -> Option<Grant> {
-        let HeadReservation { ticket, stage: Stage::Held { mut grant, has_slept, .. } } =
+        let HeadReservation { ticket, stage: Stage::Held { mut grant, has_slept, latency } } =
             self.state.reservation.take()?
         else {
             unreachable!("the head has a grant")
         };
         let (permits, lateness) = (grant.grant.get_permits(), now - grant.due);
-        let is_late = lateness > if has_slept { 0 } else { MAX_PROMPT_LATENESS };
+        let is_late = lateness > if has_slept { 0 } else { latency + MAX_PROMPT_LATENESS };
         if (has_slept || joint_release.is_some()) && self.store.get_pause_end() > now {
             // The pause could not recall this reservation.
             self.with_entry_store(ticket, |store| store.refund_grant(&grant.grant));
@@ -186,7 +187,8 @@ impl QueueUpdate<'_> {
         let moves_grant = is_late
             && !has_lost_grant
             && self.with_entry_store(ticket, |store| {
-                let counted_lateness = if is_stalled { 0 } else { lateness };
+                // A remote grant is due one round trip late, and moving it takes another.
+                let counted_lateness = 2 * latency + if is_stalled { 0 } else { lateness };
                 should_move_grant(store.get_bursts().iter().flatten(), permits, counted_lateness)
             });
         if moves_grant {
@@ -195,9 +197,11 @@ impl QueueUpdate<'_> {
         }
         // After a stall, proceeding on the old reservation would add to a whole new burst.
         if moves_grant || is_stalled && self.store.has_recovered() {
-            let request = Request::new(permits, 0);
-            match self.with_entry_store(ticket, |store| store.start_reservation(request)) {
-                StartedReservation::Ready(Ok(renewed)) => grant = renewed,
+            let renew_grant = |store: &dyn QueueStore| {
+                (!store.is_remote()).then(|| store.start_reservation(Request::new(permits, 0)))
+            };
+            match self.with_entry_store(ticket, renew_grant) {
+                Some(StartedReservation::Ready(Ok(renewed))) => grant = renewed,
                 _ if moves_grant => {
                     self.get_entry_mut(ticket).has_lost_grant = true;
                     return None;

@@ -4,6 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use atomic_limiter::http::{Decision, RequestHead, RuleSet};
+use atomic_limiter::redis::RedisLimiter;
+use atomic_limiter::{Rate, SlidingWindow};
 use futures::future::join_all;
 use http::{HeaderMap, Method};
 
@@ -57,4 +59,38 @@ async fn other_replicas_waiters_do_not_starve_joint_waiter() {
     tokio::time::timeout(millis(60_000), async { tokio::join!(others, send_joint_requests) })
         .await
         .unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn window_counts_stalled_waiter_from_its_release() {
+    let node = Node::start_node("").await;
+    let policy = SlidingWindow::new(Rate::new(1, millis(2_000)));
+    let limiter = RedisLimiter::new(node.create_server(), "n", policy);
+    limiter.try_acquire("k").await.unwrap();
+    let mut waiter = Box::pin(limiter.acquire("k", 1));
+    assert!(tokio::time::timeout(millis(500), &mut waiter).await.is_err());
+    // The waiter is due at 2 s, and is not polled until 3 s.
+    tokio::time::sleep(millis(2_500)).await;
+    let resumed_at = Instant::now();
+    waiter.await.unwrap();
+    limiter.acquire("k", 1).await.unwrap();
+    assert!(resumed_at.elapsed() >= millis(2_000), "{:?}", resumed_at.elapsed());
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn replicas_waiters_get_rate_of_window() {
+    let node = Node::start_node("").await;
+    let policy = SlidingWindow::new(Rate::new(10, millis(500)));
+    let start = Instant::now();
+    let run_replica = async |_| {
+        let limiter = RedisLimiter::new(node.create_server(), "n", policy);
+        for _ in 0..20 {
+            limiter.acquire("k", 1).await.unwrap();
+        }
+    };
+    join_all((0..4).map(run_replica)).await;
+    assert!(start.elapsed() >= millis(3_500), "{:?}", start.elapsed());
+    println!("80 permits in {:?}", start.elapsed());
 }
