@@ -93,6 +93,11 @@ async fn run_server() -> Result<(), Box<dyn Error>> {
         arguments.into_iter().partition(|text| text.parse::<SocketAddr>().is_ok());
     let prometheus = metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder()?;
     let layer = RateLimitLayer::from_config(read_config(files.first())?)?;
+    #[cfg(feature = "redis")]
+    match layer.check_connection().await {
+        Err(error) if error.is_outage() => eprintln!("starting without Redis: {error}"),
+        result => result.map_err(|error| format!("Redis: {error}"))?,
+    }
     if let Some(path) = &state_file {
         restore_state(&layer, path).map_err(|error| format!("{path}: {error}"))?;
     }

@@ -13,9 +13,9 @@ use crate::policy::AnyPolicy;
 #[cfg(feature = "redis")]
 use crate::redis::{
     Server,
-    backend::{RedisBackend, RemoteKey, RemotePolicy},
+    backend::{RedisBackend, RemoteKey},
     keys::{KIND_LETTERS, KeyNaming, get_kind_index},
-    operations::replace_default_policy,
+    policy::RemotePolicy,
 };
 
 pub(super) const MAX_RATE_COUNT: usize = 4;
@@ -240,12 +240,10 @@ impl RuleState {
                 ..naming.clone()
             };
             let max_keys = *crate::sync::lock_mutex(&self.max_keys);
-            RedisBackend::new(
-                server.clone(),
-                if index == 0 { naming } else { &later_naming },
-                Arc::clone(policy),
-                max_keys,
-            )
+            let naming = if index == 0 { naming } else { &later_naming };
+            let backend = RedisBackend::new(server.clone(), naming, Arc::clone(policy));
+            backend.apply_settings(server, max_keys);
+            backend
         }))
     }
 
@@ -254,7 +252,7 @@ impl RuleState {
     fn replace_remote_defaults(&self, plan: &Plan) {
         for (index, policy) in plan.iter().filter_map(|member| member.remote.as_ref()).enumerate() {
             if let Some(backend) = self.open_backend(index, policy) {
-                replace_default_policy(backend, Arc::clone(policy));
+                backend.replace_default_policy(Arc::clone(policy));
             }
         }
     }
@@ -286,6 +284,16 @@ impl RuleState {
             policies.iter().flatten().filter_map(move |policy| self.open_backend(index, policy))
         });
         backends.filter_map(|backend| select_remote_key(backend, key)).collect()
+    }
+
+    #[cfg(feature = "redis")]
+    pub fn collect_backends(&self) -> Vec<Arc<RedisBackend>> {
+        self.members
+            .iter()
+            .flat_map(|member| &member.remote)
+            .filter_map(OnceLock::get)
+            .cloned()
+            .collect()
     }
 
     /// Decisions that the fallback has made for the rule.

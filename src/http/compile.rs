@@ -83,7 +83,7 @@ impl CompiledRule {
                 remote: self
                     .state
                     .is_remote()
-                    .then(|| crate::redis::backend::RemotePolicy::new(*member))
+                    .then(|| crate::redis::policy::RemotePolicy::new(*member))
                     .transpose()?,
             })
         };

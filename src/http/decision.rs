@@ -383,7 +383,7 @@ mod remote {
     use super::{MemberCharge, MemberGrants, wait_for_members};
     use crate::algorithm::Request;
     use crate::outcome::{Denied, Grant};
-    use crate::redis::operations::{CancellableReservation, KeyCalls};
+    use crate::redis::reservation::{CancellableReservation, KeyCalls};
     use crate::wait::QueueStore;
 
     /// Charges every member in one script call, which it queues before it returns.
@@ -439,7 +439,9 @@ mod remote {
             grants
                 .into_iter()
                 .zip(&keys)
-                .map(|(grant, key)| (grant, key.get_cached_quota()))
+                .map(|(grant, key)| {
+                    (grant, Some(key.start_call(0).get_cached_quota(key.read_time())))
+                })
                 .collect(),
             delay,
         ))

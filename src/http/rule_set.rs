@@ -292,8 +292,21 @@ impl RuleSet {
         })
     }
 
-    /// Whether Redis is configured and has stopped answering, so that the fallback decides.
-    /// [`Server`](crate::redis::Server) has an example of its own `is_degraded`.
+    /// As [`RedisLimiter::check_connection`](crate::redis::RedisLimiter::check_connection), which has an
+    /// example, for every rule. It succeeds if the rules are not on Redis.
+    ///
+    /// # Errors
+    /// With the cause, if any decision fails.
+    #[cfg(feature = "redis")]
+    pub async fn check_connection(&self) -> Result<(), crate::redis::ConnectionError> {
+        let rules = self.0.current.load_full();
+        let backends: Vec<_> =
+            rules.rules.iter().flat_map(|rule| rule.state.collect_backends()).collect();
+        let checks = backends.iter().map(crate::redis::backend::RedisBackend::check_connection);
+        futures_util::future::try_join_all(checks).await.map(drop)
+    }
+
+    /// As [`Server::is_degraded`](crate::redis::Server::is_degraded), if the rules are on Redis.
     #[cfg(feature = "redis")]
     pub fn is_degraded(&self) -> bool {
         self.0.current.load().redis.as_ref().is_some_and(crate::redis::Server::is_degraded)

@@ -11,7 +11,7 @@ use super::erased::{RateLimiter, SyncRateLimiter, get_limit, get_timed_store};
 use super::limit::Limit;
 use crate::algorithm::{Decision, Request};
 use crate::outcome::{Denied, Grant, NEVER};
-use crate::store::multi::{Participants, Probe, reserve_all};
+use crate::store::multi::{Commitments, Participants, Probe, reserve_all};
 use crate::store::{Adjustment, LockMode};
 use crate::wait::can_bypass_queue;
 use crate::wait::joint::{JointLimit, acquire_jointly};
@@ -52,8 +52,6 @@ struct JointRequest<'a, L> {
 }
 
 impl<L: SyncRateLimiter> Participants for JointRequest<'_, L> {
-    type Error = Infallible;
-
     #[inline(always)]
     fn probe_request(&mut self) -> Result<Probe, Infallible> {
         let mut joint = Probe::ready(NEVER);
@@ -70,6 +68,10 @@ impl<L: SyncRateLimiter> Participants for JointRequest<'_, L> {
         }
         Ok(joint)
     }
+}
+
+impl<L: SyncRateLimiter> Commitments for JointRequest<'_, L> {
+    type Error = Infallible;
 
     #[inline(always)]
     fn commit_request(&mut self, index: usize, wait: u64) -> Result<Decision<()>, Infallible> {

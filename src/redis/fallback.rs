@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::router::{RecoveryListener, Router};
 use crate::algorithm::Debt;
 use crate::keyed::KeyedLimiter;
 use crate::limiter::limit::Limit;
@@ -68,33 +67,30 @@ declare_limiters!(
     Four: [first, second, third, fourth] => (AnyPolicy, AnyPolicy, AnyPolicy, AnyPolicy)
 );
 
-/// Made by the first decision of an outage, and dropped at its end.
+/// Made by the first decision that needs it, and dropped when Redis knows what it has granted.
 #[derive(Default)]
-pub struct FallbackCell {
-    store: Mutex<Option<Arc<FallbackStore>>>,
-    /// Held while a key is started from its cached state, so that no racing caller overtakes that.
-    pub seeding: Mutex<()>,
-}
+pub struct FallbackCell(Mutex<(Option<Arc<FallbackStore>>, u64)>);
 
 impl FallbackCell {
     pub fn get_store(&self) -> Option<Arc<FallbackStore>> {
-        lock_mutex(&self.store).clone()
+        lock_mutex(&self.0).0.clone()
     }
 
-    pub fn open_store(
-        self: &Arc<Self>,
-        router: &Router,
-        create: impl FnOnce() -> FallbackStore,
-    ) -> Arc<FallbackStore> {
-        Arc::clone(lock_mutex(&self.store).get_or_insert_with(|| {
-            router.add_listener(Arc::<Self>::downgrade(self));
-            Arc::new(create())
-        }))
+    pub fn get_use_count(&self) -> u64 {
+        lock_mutex(&self.0).1
     }
-}
 
-impl RecoveryListener for FallbackCell {
-    fn handle_recovery(&self) {
-        let _dropped_after_the_lock = lock_mutex(&self.store).take();
+    pub fn open_store(&self, create: impl FnOnce() -> FallbackStore) -> Arc<FallbackStore> {
+        let (store, use_count) = &mut *lock_mutex(&self.0);
+        *use_count += 1;
+        Arc::clone(store.get_or_insert_with(|| Arc::new(create())))
+    }
+
+    /// Drops the store, unless it has been opened since it had this count.
+    pub fn close_store(&self, use_count: u64) -> bool {
+        let mut cell = lock_mutex(&self.0);
+        let closed = if cell.1 == use_count { cell.0.take() } else { None };
+        drop(cell);
+        closed.is_some()
     }
 }

@@ -3,10 +3,10 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use super::RedisPolicy;
-use super::backend::{RemoteKey, RemotePolicy};
+use super::backend::RemoteKey;
+use super::policy::RemotePolicy;
 use crate::error::ConfigError;
 use crate::outcome::{Denied, Grant, Status, to_nanos};
-use crate::wait::can_bypass_queue;
 use crate::wait::waiter::wait_for_grant;
 
 /// One key of a [`RedisLimiter`](super::RedisLimiter), with the methods of a
@@ -74,7 +74,7 @@ impl<P: RedisPolicy> RedisKeyHandle<P> {
     /// # Errors
     /// If there is none.
     pub async fn try_acquire(&self) -> Result<Grant, Denied> {
-        self.key.reserve_permits(1, 0).await
+        self.key.clone().reserve_permits(1, 0).await
     }
 
     /// Takes `n` permits, or none.
@@ -82,7 +82,7 @@ impl<P: RedisPolicy> RedisKeyHandle<P> {
     /// # Errors
     /// As [`Limiter::try_acquire_n`](crate::Limiter::try_acquire_n).
     pub async fn try_acquire_n(&self, n: u64) -> Result<Grant, Denied> {
-        self.key.reserve_permits(n, 0).await
+        self.key.clone().reserve_permits(n, 0).await
     }
 
     /// Reserves `n` permits that fall due within `max_wait`.
@@ -90,7 +90,7 @@ impl<P: RedisPolicy> RedisKeyHandle<P> {
     /// # Errors
     /// As [`Limiter::reserve`](crate::Limiter::reserve).
     pub async fn reserve(&self, n: u64, max_wait: Duration) -> Result<Grant, Denied> {
-        self.key.reserve_permits(n, to_nanos(max_wait)).await
+        self.key.clone().reserve_permits(n, to_nanos(max_wait)).await
     }
 
     /// Waits for `n` permits, in turn with this process's other waiters.
@@ -106,15 +106,6 @@ impl<P: RedisPolicy> RedisKeyHandle<P> {
     /// # Errors
     /// As [`Limiter::acquire_timeout`](crate::Limiter::acquire_timeout).
     pub async fn acquire_timeout(&self, n: u64, timeout: Duration) -> Result<Grant, Denied> {
-        if n == 0 {
-            return Ok(self.key.create_empty_grant());
-        }
-        // Calls that need no wait go in parallel, and a refusal refreshes the queue's estimates.
-        if can_bypass_queue(&self.key, n)
-            && let Ok(grant) = self.key.reserve_cancellably(n).await
-        {
-            return Ok(grant);
-        }
         wait_for_grant(&self.key, n, to_nanos(timeout)).await
     }
 

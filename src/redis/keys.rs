@@ -16,7 +16,7 @@ const ESCAPED: &AsciiSet =
 /// Longer text is stored as a digest.
 const MAX_TEXT_BYTES: usize = 128;
 
-const SLOT_COUNT: usize = 16_384;
+pub const SLOT_COUNT: usize = 16_384;
 
 pub type KeyBytes = SmallVec<[u8; 96]>;
 
@@ -28,6 +28,23 @@ pub struct KeyNaming {
     pub suffix: String,
     /// The name under which format 1 kept the state, if it had no suffix.
     pub legacy_name: Option<String>,
+}
+
+/// Where else a member's state may be.
+#[derive(Clone, Default)]
+pub struct OtherKeys {
+    /// Read if it holds format 1, and the member's own key is missing.
+    pub legacy: Option<Arc<[u8]>>,
+    /// Used in place of the member's own key while it exists.
+    pub preferred: Option<Arc<[u8]>>,
+    /// The first that holds a state of the member's period is copied, if its own key is missing.
+    pub sources: [Option<Arc<[u8]>>; 2],
+}
+
+impl OtherKeys {
+    pub fn list_keys(&self) -> [Option<&[u8]>; 4] {
+        [&self.legacy, &self.preferred, &self.sources[0], &self.sources[1]].map(Option::as_deref)
+    }
 }
 
 /// `PREFIX:atomic-limiter:NAME:KIND:`.
@@ -82,14 +99,14 @@ pub fn compute_digest(text: &[u8]) -> String {
     format!("{:x}", Sha256::digest(text))
 }
 
-/// Only a key's own hash tag contains braces, and it comes first.
+/// Users' text is escaped, so only a key's own hash tag has braces.
 pub fn compute_slot(key: &[u8]) -> u16 {
-    let tag = key.strip_prefix(b"{").and_then(|rest| rest.split(|byte| *byte == b'}').next());
+    let tag = key.split(|byte| matches!(byte, b'{' | b'}')).nth(1);
     crc16::State::<crc16::XMODEM>::calculate(tag.unwrap_or(key)) % SLOT_COUNT as u16
 }
 
-/// The key that holds a node client's last reply, in `slot` if there is one.
-pub fn create_record_key(service_prefix: &str, client_id: &str, slot: Option<u16>) -> Vec<u8> {
+/// A key that belongs to no limit, in `slot` if there is one.
+pub fn create_own_key(service_prefix: &str, slot: Option<u16>, name: &str) -> Vec<u8> {
     static TAGS: LazyLock<Vec<u32>> = LazyLock::new(|| {
         let (mut tags, mut missing_count) = (vec![0; SLOT_COUNT], SLOT_COUNT);
         for number in 1u32.. {
@@ -108,5 +125,5 @@ pub fn create_record_key(service_prefix: &str, client_id: &str, slot: Option<u16
         key.push(b':');
     }
     let tag = slot.map(|slot| format!("{{{}}}", TAGS[usize::from(slot)])).unwrap_or_default();
-    [&key[..], format!("atomic-limiter:#:{tag}{client_id}").as_bytes()].concat()
+    [&key[..], format!("atomic-limiter:#:{tag}{name}").as_bytes()].concat()
 }

@@ -1,13 +1,13 @@
 use std::fmt;
+use std::future::poll_fn;
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::Server;
 use super::backend::{RedisBackend, RemoteKey};
 use super::handle::{RedisKeyHandle, convert_policy};
 use super::keys::KeyNaming;
-use super::operations::replace_default_policy;
+use super::{ConnectionError, Server};
 use crate::error::ConfigError;
 use crate::outcome::{Denied, Grant, to_nanos};
 use crate::policy::{
@@ -15,6 +15,7 @@ use crate::policy::{
 };
 use crate::store::SinglePolicy;
 use crate::sync::lock_mutex;
+use crate::wait::waiter::poll_budget;
 
 /// A policy that Redis can hold: [`TokenBucket`], [`LeakyBucket`], [`SlidingWindow`],
 /// [`FixedWindow`], [`SmoothBursty`], an [`AnyPolicy`] that is one of these, or a tuple of them.
@@ -88,28 +89,19 @@ impl<P: RedisPolicy> RedisLimiter<P> {
         policy: P,
     ) -> Result<Self, ConfigError> {
         let naming = KeyNaming { name: name.into(), suffix: String::new(), legacy_name: None };
-        let backend =
-            RedisBackend::new(connection.into(), &naming, convert_policy(policy, None)?, None);
+        let backend = RedisBackend::new(connection.into(), &naming, convert_policy(policy, None)?);
         Ok(Self { backend, policy: Arc::new(Mutex::new(policy)) })
     }
 
     /// One key as a limit of its own. [`RedisKeyHandle`] has an example.
     pub fn select_key(&self, key: &(impl AsRef<[u8]> + ?Sized)) -> RedisKeyHandle<P> {
-        self.select_base_key(&self.backend.create_base_key(key.as_ref()))
+        let base = self.backend.create_base_key(key.as_ref())[..].into();
+        RedisKeyHandle { key: RemoteKey::new(&self.backend, base), policy_type: PhantomData }
     }
 
     /// As [`select_key`](Self::select_key), whose handle borrows nothing either.
     pub fn select_owned_key(&self, key: impl AsRef<[u8]>) -> RedisKeyHandle<P> {
         self.select_key(&key)
-    }
-
-    fn select_base_key(&self, base: &[u8]) -> RedisKeyHandle<P> {
-        let key = RemoteKey {
-            backend: Arc::clone(&self.backend),
-            supplied_policy: None,
-            base: base.into(),
-        };
-        RedisKeyHandle { key, policy_type: PhantomData }
     }
 
     /// The default policy. [`RedisLimiter`] has an example.
@@ -135,7 +127,7 @@ impl<P: RedisPolicy> RedisLimiter<P> {
         let converted = convert_policy(policy, Some(&self.backend.default_policy.load()))?;
         let mut current = lock_mutex(&self.policy);
         *current = policy;
-        replace_default_policy(&self.backend, converted);
+        self.backend.replace_default_policy(converted);
         Ok(())
     }
 
@@ -175,10 +167,15 @@ impl<P: RedisPolicy> RedisLimiter<P> {
         n: u64,
         max_wait: Duration,
     ) -> Result<Grant, Denied> {
-        let base = self.backend.create_base_key(key.as_ref());
-        match self.backend.check_base_key(&base, n, to_nanos(max_wait)) {
-            Some(denied) => Err(denied),
-            None => self.select_base_key(&base).reserve(n, max_wait).await,
+        poll_fn(poll_budget).await;
+        let (base, max_wait) = (self.backend.create_base_key(key.as_ref()), to_nanos(max_wait));
+        let decision =
+            self.backend.decide_locally(&base, &self.backend.default_policy.load(), n, max_wait);
+        match decision {
+            Some(decision) => decision,
+            None => {
+                RemoteKey::new(&self.backend, base[..].into()).reserve_permits(n, max_wait).await
+            }
         }
     }
 
@@ -218,10 +215,32 @@ impl<P: RedisPolicy> RedisLimiter<P> {
         self.select_key(key).key.reset_key().await
     }
 
-    /// Whether Redis has stopped answering, so that the fallback decides.
-    /// [`RedisLimiter`] has an example.
+    /// As [`Server::is_degraded`]. [`RedisLimiter`] has an example.
     pub fn is_degraded(&self) -> bool {
-        self.backend.server.is_degraded()
+        self.backend.router.is_degraded()
+    }
+
+    /// Runs real decisions on every node, on keys of its own. Call it at startup, since a wrong password
+    /// would otherwise leave each process on the fallback.
+    ///
+    /// ```no_run
+    /// use atomic_limiter::redis::{RedisLimiter, Server};
+    /// use atomic_limiter::{Rate, TokenBucket};
+    ///
+    /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+    /// let server = Server::from_url("redis://127.0.0.1")?;
+    /// let users = RedisLimiter::new(server, "api", TokenBucket::new(Rate::per_minute(60)));
+    /// match users.check_connection().await {
+    ///     Err(error) if error.is_outage() => eprintln!("starting on the fallback: {error}"),
+    ///     result => result?,
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// With the cause, if any of them fails.
+    pub async fn check_connection(&self) -> Result<(), ConnectionError> {
+        self.backend.check_connection().await
     }
 }
 

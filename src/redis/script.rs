@@ -4,18 +4,22 @@ use std::sync::{Arc, LazyLock};
 
 use smallvec::SmallVec;
 
+use super::keys::{OtherKeys, compute_slot, create_own_key};
 use crate::AnyPolicy;
 use crate::algorithm::any::AnyAlgorithm;
 use crate::algorithm::gcra::BucketKind;
 use crate::algorithm::schedule::{END, calendar::Calendar};
 use crate::error::Checked;
+use crate::outcome::{ServerStatus, to_nanos};
 use crate::rate::{YEAR, compute_gcd};
+use crate::store::MAX_SERVER_DELAY;
 
 pub const SOURCE: &str = concat!(
     include_str!("script/prelude.lua"),
     include_str!("script/bucket.lua"),
     include_str!("script/window.lua"),
     include_str!("script/fixed.lua"),
+    include_str!("script/server.lua"),
     include_str!("script/batch.lua"),
 );
 
@@ -36,6 +40,8 @@ pub enum ScriptKind {
     Bursty = 3,
     SlidingWindow = 4,
     FixedWindow = 5,
+    /// What a metered API has reported of its own limit.
+    Server = 6,
 }
 
 /// A policy's member in the script's units.
@@ -107,6 +113,18 @@ impl ScriptPolicy {
         }
     }
 
+    /// The member that holds a server's status, with a new one to apply.
+    pub fn from_server_status(status: ServerStatus) -> Self {
+        let reset_after = to_nanos(status.reset_after).min(MAX_SERVER_DELAY).div_ceil(1_000);
+        Self {
+            kind: ScriptKind::Server,
+            units: [status.limit, status.remaining].map(|count| count.min(MAX_MICROS) as f64),
+            tolerance: reset_after as f64,
+            queue_capacity: status.is_refilling.into(),
+            calendar: None,
+        }
+    }
+
     /// `server_time` is an estimate of the server's clock, in Unix nanoseconds.
     pub fn write_policy(&self, bytes: &mut Vec<u8>, server_time: u64) {
         bytes.push(self.kind as u8);
@@ -144,34 +162,96 @@ impl ScriptPolicy {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Operation {
     Reserve = 1,
-    Status = 2,
-    Charge = 3,
+    Prefetch = 2,
+    Status = 3,
     Refund = 4,
-    Pause = 5,
-    Reset = 6,
+    Charge = 5,
+    ApplyStatus = 6,
+    Pause = 7,
+    Reset = 8,
+    /// Adds what the fallback has granted.
+    Report = 9,
+    /// A charge that needs every command of its kind.
+    Check = 10,
 }
 
 /// One key's part of a call.
+#[derive(Clone)]
 pub struct MemberCall {
     pub key: Arc<[u8]>,
-    /// Where format 1 kept this key's state, if that was another key.
-    pub legacy_key: Option<Arc<[u8]>>,
+    pub other_keys: Option<Box<OtherKeys>>,
+    /// Whether the call is rejected rather than create the key.
+    pub must_exist: bool,
     pub policy: ScriptPolicy,
     pub permits: u64,
     /// The permits and the repayment time to restore if the key is missing.
     pub debt: [f64; 2],
-    /// For a settlement: the permits granted, their due time, the grant's time and its receipt.
+    /// For a settlement: the permits granted, their due time, the grant's time and its receipt. For a
+    /// report, the second is the time until its permits are repaid.
     pub grant: [f64; 4],
 }
 
+impl MemberCall {
+    pub fn new(key: Arc<[u8]>, policy: ScriptPolicy, permits: u64) -> Self {
+        Self {
+            key,
+            other_keys: None,
+            must_exist: false,
+            policy,
+            permits,
+            debt: [0.0; 2],
+            grant: [0.0; 4],
+        }
+    }
+}
+
 /// An operation on one or more keys, which the script applies atomically.
+#[derive(Clone)]
 pub struct Call {
     pub operation: Operation,
-    /// The longest wait, or the length of a pause.
+    /// The longest wait, the length of a pause, or how long prefetched permits may be held.
     pub duration: u64,
     /// How far back a reservation is dated. A negative value is its shortest wait.
     pub lag: i64,
     pub members: SmallVec<[MemberCall; 1]>,
+}
+
+impl Call {
+    /// A check for each kind of state in `kinds`, each on a short-lived key of its own.
+    pub fn create_checks(
+        kinds: impl IntoIterator<Item = ScriptKind>,
+        service_prefix: &str,
+        slot: Option<u16>,
+    ) -> Vec<Self> {
+        let mut checks: Vec<Self> = Vec::new();
+        for kind in kinds {
+            let (kind, units, name) = match kind {
+                ScriptKind::SlidingWindow => (ScriptKind::SlidingWindow, [1e9, 1e3], "w"),
+                ScriptKind::FixedWindow => (ScriptKind::FixedWindow, [1e9, 1e3], "f"),
+                _ => (ScriptKind::Token, [1.0, 1.0], "b"),
+            };
+            if checks.iter().all(|check| check.members[0].policy.kind != kind) {
+                let policy = ScriptPolicy {
+                    kind,
+                    units,
+                    tolerance: 0.0,
+                    queue_capacity: 0.0,
+                    calendar: None,
+                };
+                let members =
+                    [MemberCall::new(create_own_key(service_prefix, slot, name).into(), policy, 1)]
+                        .into();
+                checks.push(Self { operation: Operation::Check, duration: 0, lag: 0, members });
+            }
+        }
+        checks
+    }
+
+    /// `None` if its keys are in several slots.
+    pub fn compute_slot(&self) -> Option<u16> {
+        let mut slots = self.members.iter().map(|member| compute_slot(&member.key));
+        slots.next().filter(|slot| slots.all(|other| other == *slot))
+    }
 }
 
 /// A key's state after a call. Times count from the server's `now`.
@@ -182,6 +262,10 @@ pub struct MemberReply {
     pub was_lost: bool,
     /// Whether the key stays under another policy than the call's.
     pub has_other_policy: bool,
+    /// Whether the key does not exist, and had to.
+    pub is_missing: bool,
+    /// Whether the key follows a server's status, which the call did not include.
+    pub needs_server_member: bool,
     /// Negative for a reservation that was dated back.
     pub wait: f64,
     pub remaining: u64,

@@ -5,12 +5,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ::redis::aio::ConnectionLike;
-use tokio::sync::oneshot;
 
-use super::batch::{CallOutcome, CallSettings, QueuedCall};
-use super::connection::{Target, UrlTarget};
+use super::connection::{CredentialsCallback, Target, UrlTarget};
+use super::error::ConnectionError;
+use super::queued::CallSettings;
 use super::router::Router;
-use super::script::Call;
+use super::url::ServerUrl;
 use crate::error::ConfigError;
 
 /// Longer than any call should wait, and far from overflow.
@@ -56,7 +56,6 @@ pub enum Fallback {
 pub struct Server {
     pub(super) router: Arc<Router>,
     pub(super) settings: Arc<CallSettings>,
-    pub(super) fallback: Fallback,
 }
 
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> From<C> for Server {
@@ -67,13 +66,25 @@ impl<C: ConnectionLike + Clone + Send + Sync + 'static> From<C> for Server {
 
 impl Server {
     fn new(target: Target) -> Self {
-        let settings =
-            CallSettings { timeout: Duration::from_millis(250), service_prefix: String::new() };
-        Self {
-            router: Router::new(target),
-            settings: Arc::new(settings),
+        let settings = CallSettings {
+            timeout: Duration::from_millis(250),
+            service_prefix: String::new(),
             fallback: Fallback::default(),
-        }
+        };
+        Self { router: Router::new(target), settings: Arc::new(settings) }
+    }
+
+    fn from_target_url(
+        url: &str,
+        get_credentials: Option<CredentialsCallback>,
+    ) -> Result<Self, ConfigError> {
+        let url = ServerUrl::parse_url(url.trim())
+            .map_err(|cause| ConfigError::new("Redis URL", cause))?;
+        Ok(Self::new(Target::Url(Arc::new(UrlTarget {
+            url,
+            get_credentials,
+            next_seed: 0.into(),
+        }))))
     }
 
     /// A single node, a cluster or a Sentinel service, connected on first use and again whenever
@@ -82,10 +93,46 @@ impl Server {
     /// # Errors
     /// If the URL is not valid. The message does not repeat it, since it may hold a password.
     pub fn from_url(url: &str) -> Result<Self, ConfigError> {
-        Ok(Self::new(Target::Url(Box::new(UrlTarget::parse_url(url)?))))
+        Self::from_target_url(url, None)
     }
 
-    /// Sets how long Redis may take to reply. The default is 250 ms.
+    /// As [`from_url`](Self::from_url), for a password that changes. `get_credentials` returns the user's name
+    /// and the password for each new connection. It runs on the connections' thread, so it must not block,
+    /// and its time counts towards the timeout.
+    ///
+    /// ```
+    /// use atomic_limiter::redis::Server;
+    ///
+    /// let server = Server::from_url_with_credentials("rediss://cache.example.com", || async {
+    ///     std::env::var("REDIS_TOKEN").map(|token| ("limiter".to_owned(), token))
+    /// })?;
+    /// # Ok::<(), atomic_limiter::ConfigError>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As [`from_url`](Self::from_url).
+    pub fn from_url_with_credentials<F, E: fmt::Display>(
+        url: &str,
+        get_credentials: impl Fn() -> F + Send + Sync + 'static,
+    ) -> Result<Self, ConfigError>
+    where
+        F: Future<Output = Result<(String, String), E>> + Send + 'static,
+    {
+        let callback: CredentialsCallback = Box::new(move || {
+            let credentials = get_credentials();
+            Box::pin(async move {
+                credentials.await.map_err(|error| {
+                    ConnectionError::from_outage(format_args!(
+                        "the credentials callback has failed: {error}"
+                    ))
+                })
+            })
+        });
+        Self::from_target_url(url, Some(callback))
+    }
+
+    /// Sets how long Redis may take to reply. The default is 250 ms. With its time in the queue and a
+    /// new connection, a call takes at most six times as long.
     ///
     /// # Panics
     /// Where [`try_with_timeout`](Self::try_with_timeout) returns an error.
@@ -99,36 +146,32 @@ impl Server {
     ///
     /// # Errors
     /// If `timeout` is 0.
-    pub fn try_with_timeout(self, timeout: Duration) -> Result<Self, ConfigError> {
+    pub fn try_with_timeout(mut self, timeout: Duration) -> Result<Self, ConfigError> {
         if timeout.is_zero() {
             return Err(ConfigError::new("Redis timeout of 0", "Redis could never answer in time"));
         }
-        let settings = CallSettings {
-            timeout: timeout.min(MAX_TIMEOUT),
-            service_prefix: self.settings.service_prefix.clone(),
-        };
-        Ok(Self { settings: Arc::new(settings), ..self })
+        Arc::make_mut(&mut self.settings).timeout = timeout.min(MAX_TIMEOUT);
+        Ok(self)
     }
 
     /// Puts `prefix` and a colon before every key, which separates services that share a server.
     /// [`Server`] has an example.
     #[must_use]
-    pub fn with_prefix(self, prefix: &str) -> Self {
-        let service_prefix = prefix.trim().trim_end_matches(':').to_owned();
-        Self {
-            settings: Arc::new(CallSettings { timeout: self.settings.timeout, service_prefix }),
-            ..self
-        }
+    pub fn with_prefix(mut self, prefix: &str) -> Self {
+        Arc::make_mut(&mut self.settings).service_prefix =
+            prefix.trim().trim_end_matches(':').into();
+        self
     }
 
     /// Sets what decides while Redis does not answer. [`Server`] has an example.
     #[must_use]
-    pub fn with_fallback(self, fallback: Fallback) -> Self {
-        Self { fallback, ..self }
+    pub fn with_fallback(mut self, fallback: Fallback) -> Self {
+        Arc::make_mut(&mut self.settings).fallback = fallback;
+        self
     }
 
-    /// Whether Redis, or a node of its cluster, has stopped answering, so that the fallback decides.
-    /// [`Server`] has an example.
+    /// Whether Redis, or a node of its cluster, has stopped answering, the fallback has decided in the last
+    /// half second, or its grants are yet to be charged. [`Server`] has an example.
     pub fn is_degraded(&self) -> bool {
         self.router.is_degraded()
     }
@@ -138,26 +181,13 @@ impl Server {
     pub(crate) fn with_connections_of(self, other: &Self) -> Self {
         Self { router: Arc::clone(&other.router), ..self }
     }
-
-    /// Queues `call` at once. The receiver fails if the fallback must decide.
-    pub(super) fn submit_call(&self, call: Call) -> oneshot::Receiver<CallOutcome> {
-        let (sender, receiver) = oneshot::channel();
-        self.router.submit_call(QueuedCall {
-            call,
-            settings: Arc::clone(&self.settings),
-            slot: None,
-            redirected_at: None,
-            sender,
-        });
-        receiver
-    }
 }
 
 impl fmt::Debug for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Server")
             .field("timeout", &self.settings.timeout)
-            .field("fallback", &self.fallback)
+            .field("fallback", &self.settings.fallback)
             .finish_non_exhaustive()
     }
 }

@@ -26,12 +26,15 @@ impl Probe {
     }
 }
 
-/// The limits that one request is charged to.
-pub trait Participants {
-    type Error;
-
+/// Limits that can be probed before they are charged.
+pub trait Participants: Commitments {
     /// Probes every limit, and returns the longest wait.
     fn probe_request(&mut self) -> Result<Probe, Self::Error>;
+}
+
+/// The limits that one request is charged to.
+pub trait Commitments {
+    type Error;
 
     /// Charges one limit with permits that fall due `wait` after the probe.
     fn commit_request(&mut self, index: usize, wait: u64) -> Result<Decision<()>, Self::Error>;
@@ -46,25 +49,35 @@ pub fn reserve_all<P: Participants>(
     count: usize,
     max_wait: u64,
 ) -> Result<Decision<()>, P::Error> {
-    'round: loop {
+    loop {
         let Probe { wait, is_admitted, .. } = participants.probe_request()?;
         if wait == NEVER || wait > max_wait || !is_admitted {
             return Ok(Err(Denied { wait }));
         }
-        for index in 0..count {
-            let result = participants.commit_request(index, wait.min(max_wait));
-            if matches!(result, Ok(Ok(()))) {
-                continue;
-            }
-            for earlier_index in (0..index).rev() {
-                participants.roll_back_request(earlier_index);
-            }
-            match result? {
-                // Another probe would not show this, and the loop would not end.
-                Err(Denied::FOREVER) => return Ok(Err(Denied::FOREVER)),
-                _ => continue 'round,
-            }
+        // Another probe would not show `FOREVER`, and the loop would not end.
+        if let decision @ (Ok(()) | Err(Denied::FOREVER)) =
+            commit_all(participants, count, wait.min(max_wait))?
+        {
+            return Ok(decision);
         }
-        return Ok(Ok(()));
     }
+}
+
+/// Charges the limits in order. At the first refusal, it rolls the earlier ones back.
+#[inline(always)]
+pub fn commit_all<C: Commitments>(
+    commitments: &mut C,
+    count: usize,
+    wait: u64,
+) -> Result<Decision<()>, C::Error> {
+    for index in 0..count {
+        let result = commitments.commit_request(index, wait);
+        if !matches!(result, Ok(Ok(()))) {
+            for earlier_index in (0..index).rev() {
+                commitments.roll_back_request(earlier_index);
+            }
+            return result;
+        }
+    }
+    Ok(Ok(()))
 }

@@ -1,6 +1,6 @@
 //! A request to a tuple: members that share a clock, and are charged by [`reserve_all`].
 
-use super::multi::{Participants, reserve_all};
+use super::multi::{Commitments, Participants, reserve_all};
 use super::{Attempt, LockMode, PolicyLayout, Probe, Store};
 use crate::algorithm::{Decision, Request, Reservation};
 use crate::outcome::RECEIPT_BITS;
@@ -17,8 +17,6 @@ struct TupleRequest<'a, P: PolicyLayout, T> {
 }
 
 impl<P: PolicyLayout, T: Fn() -> u64 + Copy> Participants for TupleRequest<'_, P, T> {
-    type Error = Retired;
-
     #[inline(always)]
     fn probe_request(&mut self) -> Result<Probe, Retired> {
         let sequence = self.store.get_sequence();
@@ -26,6 +24,10 @@ impl<P: PolicyLayout, T: Fn() -> u64 + Copy> Participants for TupleRequest<'_, P
         (self.sequence, self.now, self.reservation.receipt) = (sequence, probe.now, 0);
         Ok(probe)
     }
+}
+
+impl<P: PolicyLayout, T: Fn() -> u64 + Copy> Commitments for TupleRequest<'_, P, T> {
+    type Error = Retired;
 
     #[inline(always)]
     fn commit_request(&mut self, index: usize, wait: u64) -> Result<Decision<()>, Retired> {

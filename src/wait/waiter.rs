@@ -6,7 +6,8 @@ use std::task::{Context, Poll, Waker, ready};
 
 use super::entries::{WaitRequest, create_ticket};
 use super::queue::WaitProgress;
-use super::{BoxFuture, QueueRef, QueueStore, TimedStore};
+use super::{BoxFuture, QueueRef, QueueStore, StartedReservation, TimedStore, can_bypass_queue};
+use crate::algorithm::Request;
 use crate::clock::{DEFAULT_SLACK, create_thread_waker};
 use crate::outcome::{Denied, Grant, NEVER, to_nanos};
 
@@ -81,6 +82,16 @@ pub async fn wait_for_grant(
     permits: u64,
     timeout: u64,
 ) -> Result<Grant, Denied> {
+    // Remote calls that need no wait go in parallel, and a refusal refreshes the queue's estimates.
+    if store.is_remote() && can_bypass_queue(store, permits) {
+        let decision = match store.start_reservation(Request::new(permits, 0)) {
+            StartedReservation::Ready(decision) => decision,
+            StartedReservation::Pending(decision) => decision.await,
+        };
+        if let Ok(timed) = decision {
+            return Ok(timed.grant);
+        }
+    }
     wait_in_queue(
         store,
         WaitRequest::new(store, create_ticket(), permits, timeout, store.get_slack()),

@@ -1,128 +1,183 @@
 -- Runs each call on states that are loaded once, and saves them at the end.
-local RESERVE, STATUS, CHARGE, REFUND, PAUSE, RESET, RESERVE_RUN = 1, 2, 3, 4, 5, 6, 7
-local REFUSED, WAS_LOST, HAS_OTHER_POLICY = 1, 2, 4
+local RESERVE, PREFETCH, STATUS, REFUND, CHARGE, APPLY_STATUS, PAUSE, RESET, REPORT, CHECK = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
+local REFUSED, WAS_LOST, HAS_OTHER_POLICY, IS_MISSING, NEEDS_SERVER_MEMBER = 1, 2, 4, 8, 16
+local SERVER_IS_NEXT = 2
 
-local policies, encoded_policies, policy_offset = {}, ARGV[3], 1
-while policy_offset <= #encoded_policies do
+local policies, encoded_policies = {}, ARGV[1]
+while encoded_offset <= #encoded_policies do
   local kind, first, second, third, fourth
-  kind, first, second, third, fourth, policy_offset = unpack_struct('<Bdddd', encoded_policies, policy_offset)
+  kind, first, second, third, fourth, encoded_offset = unpack_struct('<Bdddd', encoded_policies, encoded_offset)
   local policy
   if kind == FIXED then
     -- Without a calendar, windows count from the epoch.
     policy = { kind = kind, count = first, period = second, zone = third, boundaries = { 0 }, algorithm = fixed }
     for index = 1, fourth do
-      policy.boundaries[index], policy_offset = unpack_struct('<d', encoded_policies, policy_offset)
+      policy.boundaries[index], encoded_offset = unpack_struct('<d', encoded_policies, encoded_offset)
     end
   elseif kind == WINDOW then
     policy = { kind = kind, count = first, period = second, algorithm = window }
+  elseif kind == SERVER then
+    policy = { kind = kind, limit = first, remaining = second, reset_after = third, is_refilling = fourth == 1, algorithm = server }
   else
     policy = { kind = kind, parts = first, interval = second, tolerance = third, queue_capacity = fourth, algorithm = bucket }
   end
   policies[#policies + 1] = policy
 end
 
-local states, replies, reply_count = {}, { pack('<d', now) }, 1
-local member_states, member_permits, member_waits, member_flags = {}, {}, {}, {}
-local calls, offset = ARGV[4], 1
-while offset <= #calls do
-  -- The members of one call: all are probed before any is charged.
-  local member_count, wait, is_granted, run_bytes = 0, -MAX_WAIT, true, 0
-  local operation, has_next, max_wait, lag
-  repeat
-    local key_index, legacy_index, policy_index, permits, debt_permits, debt_repaid_at
-    operation, has_next, key_index, legacy_index, policy_index, permits, max_wait, lag, debt_permits, debt_repaid_at, offset =
-      unpack_struct('<BBHHHddddd', calls, offset)
-    if operation == RESERVE_RUN then
-      -- The sum of the calls that follow, which are skipped if it is granted.
-      operation, run_bytes, offset = RESERVE, unpack_struct('<H', calls, offset)
+local states = {}
+
+local function open_state(key_index, legacy_index, policy)
+  states[key_index] = states[key_index] or policy.algorithm.load_state(key_index, legacy_index, policy)
+  return states[key_index]
+end
+
+-- The state of a rule's rate, which may be under another key than its own. keys.rs names them.
+local function find_rate_state(key_index, legacy_index, policy, preferred_index, ...)
+  local algorithm = policy.algorithm
+  if preferred_index > 0 and (stored[preferred_index] or states[preferred_index] or policy.kind == WINDOW) then
+    local preferred = open_state(preferred_index, 0, policy)
+    if preferred.exists then
+      return preferred
     end
-    local policy, state, flags = policies[policy_index], states[key_index], 0
+  end
+  local state = open_state(key_index, legacy_index, policy)
+  for _, source_index in ipairs({ ... }) do
+    if source_index > 0 and not state.exists and not state.is_foreign then
+      local source = open_state(source_index, 0, policy)
+      if source.exists and algorithm.has_period(source, policy) then
+        state = algorithm.copy_state(state, source)
+        states[key_index] = state ~= source and state or nil
+      end
+    end
+  end
+  return state
+end
+
+local replies, reply_count = { '' }, 1
+local member_states, member_permits, member_waits, member_flags = {}, {}, {}, {}
+local calls, offset = ARGV[2], 1
+local calls_length = #calls
+-- The calls that are left are sent again, so that other clients do not wait for them.
+while offset <= calls_length and window.scanned_count < MAX_SCANNED_COUNT do
+  -- The members of one call: all are probed before any is charged.
+  local member_count, wait, is_granted = 0, -MAX_WAIT, true
+  local duration, lag, run_bytes, later_permits = 0, 0, 0, MAX_WAIT
+  local operation, has_next
+  repeat
+    local has_options, key_index, policy_index, permits, debt_permits, debt_repaid_at, state, must_exist
+    operation, has_next, has_options, key_index, policy_index, permits, debt_permits, debt_repaid_at, offset =
+      unpack_struct('<BBBHHddd', calls, offset)
+    local policy, flags, own_wait = policies[policy_index], 0, 0
     local algorithm = policy.algorithm
-    if not state then
-      state = algorithm.load_state(key_index, legacy_index, policy)
+    if has_options == 1 then
+      local legacy_index, preferred_index, first_source, second_source
+      -- With `run_bytes`, this is the sum of the calls that follow, which are skipped if it is granted.
+      duration, lag, run_bytes, must_exist, legacy_index, preferred_index, first_source, second_source, offset =
+        unpack_struct('<ddHBHHHH', calls, offset)
+      state = find_rate_state(key_index, legacy_index, policy, preferred_index, first_source, second_source)
+    else
+      state = states[key_index] or algorithm.load_state(key_index, 0, policy)
       states[key_index] = state
     end
-    -- A read or a refund leaves the key under the policy that it has.
-    local keeps_policy = operation == STATUS or operation == REFUND
-    if policy.kind == WINDOW then
-      if state.policy ~= policy or state.is_untrimmed then
-        window.change_policy(state, policy, keeps_policy)
-      end
-    elseif policy.kind == FIXED then
-      fixed.change_policy(state, policy, keeps_policy)
-    elseif state.policy ~= policy then
-      flags = keeps_policy and HAS_OTHER_POLICY or 0
-      if operation == STATUS then
-        local copy = {}
-        for name, value in pairs(state) do
-          copy[name] = value
-        end
-        state = copy
-      end
-      if operation == REFUND then
-        state.policy.kind, state.policy.algorithm = state.policy.kind or policy.kind, bucket
-      else
-        bucket.change_policy(state, policy)
+    if state.policy ~= policy or state.needs_conversion then
+      -- A read or a refund leaves the key under the policy that it has.
+      state = algorithm.change_policy(state, policy, operation == STATUS or operation == REFUND, operation == STATUS)
+      flags = (state.policy ~= policy or state.is_copy) and HAS_OTHER_POLICY or 0
+    end
+    if not state.exists and not state.is_foreign then
+      if must_exist == 1 then
+        flags, is_granted = flags + IS_MISSING, false
+      elseif debt_repaid_at > now then
+        -- The caller knows of a debt that the server has lost.
+        algorithm.add_debt(state, debt_permits, debt_repaid_at)
+        state.exists, state.is_dirty, flags = true, true, flags + WAS_LOST
       end
     end
-    if not state.exists and debt_repaid_at > now and not state.is_foreign then
-      -- The caller knows of a debt that the server has lost.
-      algorithm.restore_debt(state, debt_permits, debt_repaid_at)
-      state.exists, state.is_dirty, flags = true, true, flags + WAS_LOST
+    local paused_until = state.paused_until
+    if paused_until > 0 and paused_until % 1 > 0 and operation <= STATUS and has_next ~= SERVER_IS_NEXT then
+      flags, is_granted = flags + NEEDS_SERVER_MEMBER, false
     end
-    local own_wait, granted, due, granted_at, unused = 0
-    if operation == REFUND or operation == CHARGE then
-      granted, due, granted_at, unused, offset = unpack_struct('<dddd', calls, offset)
+    local granted, due, granted_at, receipt
+    if operation >= REFUND then
+      granted, due, granted_at, receipt, offset = unpack_struct('<dddd', calls, offset)
     end
-    if operation == REFUND then
-      if state.exists and granted_at >= state.created_at then
-        -- The caller has decoded the receipt under its own policy.
-        algorithm.refund_charge(state, permits, granted, due, granted_at, state.policy == policy and unused or math.huge)
-        state.is_dirty = true
-      end
-    elseif state.is_foreign then
+    if state.is_foreign or flags >= IS_MISSING then
       is_granted = false
-    elseif operation == RESERVE then
+    elseif operation <= PREFETCH then
       if lag < 0 then
         wait, lag = max(wait, -lag), 0
       end
       local is_admitted
       own_wait, is_admitted = algorithm.get_wait(state, permits, lag)
-      wait = max(wait, own_wait, state.paused_until - now)
+      wait = own_wait > wait and own_wait or wait
+      if paused_until > 0 then
+        wait = max(wait, floor(paused_until) - now)
+      end
       is_granted = is_granted and is_admitted
+    elseif operation == REFUND then
+      if state.exists and granted_at >= state.created_at then
+        -- The caller has decoded the receipt under its own policy.
+        algorithm.refund_charge(state, permits, granted, due, granted_at, state.policy == policy and receipt or math.huge)
+        state.is_dirty = true
+      end
     elseif operation == CHARGE then
       -- Only a reset leaves a fraction in `created_at`.
       if granted_at >= state.created_at or state.created_at % 1 == 0 then
-        algorithm.add_charge(state, permits, granted > 0 and due or 0)
+        algorithm.add_charge(state, permits, granted > 0 and due or 0, granted_at)
         state.exists, state.is_dirty = true, true
       end
-    elseif operation == PAUSE then
-      state.paused_until, state.exists, state.is_dirty = max(state.paused_until, now + max_wait), true, true
+    elseif operation == APPLY_STATUS then
+      if granted_at < state.created_at and state.created_at % 1 > 0 then
+        is_granted = false
+      elseif has_next > 0 then
+        later_permits = min(later_permits, algorithm.count_later_permits(state, granted, due, receipt))
+      elseif is_granted then
+        server.apply_status(state, policy, granted, granted_at, later_permits)
+        server.mark_follower(member_states[member_count], state.expires_at)
+      end
+    elseif operation == PAUSE or operation == REPORT then
+      if duration > 0 then
+        extend_pause(state, now + duration)
+      end
+      if permits > 0 then
+        algorithm.add_debt(state, permits, now + due)
+      end
+      state.exists, state.is_dirty = true, true
     elseif operation == RESET and state.exists then
       algorithm.reset_state(state)
       state.paused_until, state.created_at, state.is_dirty = 0, now + 0.5, true
+    elseif operation == CHECK then
+      algorithm.add_charge(state, 1, 0)
+      state.exists, state.is_dirty = true, true
+      if policy.kind == WINDOW then
+        window.check_commands(state)
+      end
     end
     member_count = member_count + 1
     member_states[member_count], member_permits[member_count] = state, permits
     member_waits[member_count], member_flags[member_count] = own_wait, flags
   until has_next == 0
 
-  is_granted = is_granted and (operation ~= RESERVE or wait <= max_wait)
-  offset = is_granted and offset + run_bytes or offset
+  if is_granted and operation <= PREFETCH then
+    is_granted = wait <= (operation == RESERVE and duration or 0)
+    offset = is_granted and offset + run_bytes or offset
+  end
   for index = 1, member_count do
-    local state, own_wait, receipt = member_states[index], member_waits[index], 0
+    local state, own_wait, flags, receipt = member_states[index], member_waits[index], member_flags[index], 0
     local algorithm = state.policy.algorithm
-    if is_granted and operation == RESERVE then
-      receipt = algorithm.add_reservation(state, member_permits[index], wait, own_wait, lag)
+    if not is_granted then
+      flags = flags + REFUSED
+    elseif operation <= PREFETCH then
+      receipt = algorithm.add_reservation(state, member_permits[index], wait, own_wait, lag, operation == PREFETCH and duration)
       own_wait, state.exists, state.is_dirty = wait, true, true
     end
     local remaining, reset_after = algorithm.get_status(state)
     reply_count = reply_count + 1
-    replies[reply_count] =
-      pack('<Bddddd', member_flags[index] + (is_granted and 0 or REFUSED), own_wait, remaining, reset_after, state.paused_until - now, receipt)
+    replies[reply_count] = pack('<Bddddd', flags, own_wait, remaining, reset_after, state.paused_until - now, receipt)
   end
 end
 
+replies[1] = pack('<dI4', now, reply_count - 1)
 for key_index, state in pairs(states) do
   if state.is_dirty and not state.is_foreign then
     state.policy.algorithm.save_state(state)
@@ -134,5 +189,7 @@ for key_index, state in pairs(states) do
 end
 
 local reply = table.concat(replies)
-call('SET', KEYS[1], pack('<d', sequence) .. reply, 'PX', ARGV[2])
+if record_index > 0 then
+  call('SET', KEYS[record_index], pack('<d', sequence) .. reply, 'PX', format('%d', record_ttl))
+end
 return reply

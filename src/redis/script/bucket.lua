@@ -1,11 +1,11 @@
 -- A bucket, as algorithm/gcra.rs and algorithm/ledger.rs have it. `backlog` is how far the theoretical
 -- arrival time is ahead of now. A microsecond is `parts` long, and a permit `interval`.
-local bucket = {}
+local bucket = { copy_state = copy_string_state }
 local MAX_REFUND_RECORDS = 64
-local LEDGER = '<ddddddd'
+local BUCKET_STATE, LEDGER = '<Bdddddddd', '<ddddddd'
 
 local function read_ledger(state)
-  if state.ledger == '' then
+  if not state.ledger then
     return 0, 0, 0, 0, 0, 0, 0, ''
   end
   local horizon, deferred_due, deferred_from, changed_at, max_rate, change_slack, reserved, rest =
@@ -14,11 +14,16 @@ local function read_ledger(state)
 end
 
 -- Stored permits are converted, and debt keeps its due time.
-function bucket.change_policy(state, policy)
+function bucket.change_policy(state, policy, keeps_policy, is_read)
   local old = state.policy
   if old.parts == policy.parts and old.interval == policy.interval and old.tolerance == policy.tolerance then
     state.policy = policy
-    return
+    return state
+  elseif is_read then
+    state = copy_state(state)
+    state.is_copy = true
+  elseif keeps_policy then
+    return state
   end
   local unused = old.tolerance - max(state.backlog, 0)
   if state.backlog <= 0 then
@@ -39,6 +44,14 @@ function bucket.change_policy(state, policy)
   slack = changed_at > 0 and min(slack, change_slack) or slack
   state.ledger = pack(LEDGER, max(horizon, deferred_due), 0, 0, now, max_rate, slack, 0) .. records
   state.policy, state.is_dirty = policy, true
+  return state
+end
+
+-- The period is not stored, so this goes by the rate, or by the time that a burst takes to refill.
+function bucket.has_period(state, policy)
+  local old = state.policy
+  return old.parts == policy.parts and old.interval == policy.interval
+    or policy.tolerance > 0 and math.abs(old.tolerance / old.parts - policy.tolerance / policy.parts) < 1
 end
 
 -- Format 1 has no rate, so it is read under the caller's.
@@ -49,60 +62,84 @@ local function read_format_1(state, value)
 end
 
 function bucket.load_state(key_index, legacy_index, policy)
-  local state = {
-    key = KEYS[key_index], policy = policy, backlog = -MAX_WAIT, paused_until = 0, created_at = now,
-    expires_at = 0, ledger = '', is_dirty = false, exists = false,
-  }
-  local value, legacy = stored[key_index], stored[legacy_index]
-  if not value then
-    state.is_new = true
-    if legacy and #legacy == 41 and string.byte(legacy) == 1 then
-      read_format_1(state, legacy)
-      -- Another rule may have shared that key at a slower rate.
-      state.backlog = policy.kind == TOKEN and min(state.backlog, policy.tolerance) or state.backlog
-    end
-  elseif #value >= 65 and string.byte(value) == 2 then
-    local written_at, backlog, parts, interval, tolerance
-    written_at, backlog, parts, interval, tolerance, state.paused_until, state.created_at, state.expires_at =
-      unpack_struct('<xdddddddd', value)
-    state.backlog, state.exists = backlog - (now - written_at) * parts, true
-    if #value > 65 then
-      state.ledger = string.sub(value, 66)
-    end
+  local value = stored[key_index]
+  local version, written_at, backlog, parts, interval, tolerance, paused_until, created_at, expires_at
+  if value and #value >= 65 then
+    version, written_at, backlog, parts, interval, tolerance, paused_until, created_at, expires_at = unpack_struct(BUCKET_STATE, value)
+  end
+  if version == 2 then
     if parts ~= policy.parts or interval ~= policy.interval or tolerance ~= policy.tolerance then
-      state.policy = { parts = parts, interval = interval, tolerance = tolerance }
+      policy = { kind = policy.kind, parts = parts, interval = interval, tolerance = tolerance, algorithm = bucket }
     end
-  elseif #value == 41 and string.byte(value) == 1 then
-    read_format_1(state, value)
-  else
+    return {
+      key = KEYS[key_index], policy = policy, backlog = backlog - (now - written_at) * parts, paused_until = paused_until,
+      created_at = created_at, expires_at = expires_at, ledger = #value > 65 and string.sub(value, 66) or nil, exists = true,
+      is_dirty = false,
+    }
+  end
+  local state = {
+    key = KEYS[key_index], policy = policy, backlog = -MAX_WAIT, paused_until = 0, created_at = now, expires_at = 0,
+    is_new = not value, exists = false, is_dirty = false,
+  }
+  local legacy = value or stored[legacy_index]
+  if legacy and #legacy == 41 and string.byte(legacy) == 1 then
+    read_format_1(state, legacy)
+    -- Another rule may have shared the legacy key at a slower rate.
+    state.backlog = not value and policy.kind == TOKEN and min(state.backlog, policy.tolerance) or state.backlog
+  elseif value then
     state.is_foreign = true
   end
   return state
 end
 
-function bucket.restore_debt(state, permits, repaid_at)
-  state.backlog = min((repaid_at - now) * state.policy.parts, permits * state.policy.interval)
+-- A sum of debts fills the bucket at most, so one that is sent twice does little harm.
+function bucket.add_debt(state, permits, repaid_at)
+  local policy, backlog = state.policy, max(state.backlog, 0)
+  local debt = max(repaid_at - now, 0) * policy.parts
+  state.backlog = max(backlog, min(backlog + min(debt, permits * policy.interval), max(policy.tolerance, debt)))
 end
 
 -- Microseconds from now until `permits` fit, and whether a bounded queue has room for them.
 function bucket.get_wait(state, permits, lag)
-  local policy = state.policy
-  local start, cost = max(state.backlog, -lag * policy.parts), permits * policy.interval
-  local wait = max(ceil((start + (policy.kind == TOKEN and cost or 0) - policy.tolerance) / policy.parts), -lag)
+  local policy, start = state.policy, state.backlog
+  local parts, cost = policy.parts, permits * policy.interval
+  local earliest = -lag * parts
+  start = start > earliest and start or earliest
+  local excess = (policy.kind == TOKEN and start + cost or start) - policy.tolerance
+  if excess <= earliest then
+    return -lag, true
+  end
+  local wait = ceil(excess / parts)
   return wait, wait <= 0 or start + cost <= policy.queue_capacity
 end
 
--- Returns the tolerance that was unused at the due time.
-function bucket.add_reservation(state, permits, wait, own_wait, lag)
-  local policy = state.policy
-  local start = max(state.backlog, -lag * policy.parts)
-  if wait > own_wait then
+-- Returns the tolerance that was unused at the due time. Prefetched permits may be spent until `hold`
+-- from now, and are charged as of then.
+function bucket.add_reservation(state, permits, wait, own_wait, lag, hold)
+  local policy, start = state.policy, state.backlog
+  local parts = policy.parts
+  local earliest, latest = -lag * parts, MAX_WAIT * parts
+  start = start > earliest and start or earliest
+  if hold then
+    local horizon, deferred_due, _, changed_at, max_rate, change_slack, _, records = read_ledger(state)
+    state.ledger = pack(LEDGER, max(horizon, deferred_due, now + hold), 0, 0, changed_at, max_rate, change_slack, 0) .. records
+    start = max(start, hold * parts)
+  elseif wait > own_wait then
     local horizon, deferred_due, _, changed_at, max_rate, change_slack, _, records = read_ledger(state)
     state.ledger = pack(LEDGER, max(horizon, deferred_due), now + wait, start, changed_at, max_rate, change_slack, now) .. records
-    start = max(start, wait * policy.parts)
+    start = max(start, wait * parts)
   end
-  state.backlog = min(start + permits * policy.interval, MAX_WAIT * policy.parts)
-  return wait * policy.parts + policy.tolerance - start
+  local backlog = start + permits * policy.interval
+  state.backlog = backlog < latest and backlog or latest
+  return wait * parts + policy.tolerance - start
+end
+
+-- It may be too high by the time that the bucket stood full, which counts as at most 64 such grants.
+function bucket.count_later_permits(state, granted, due, unused)
+  local policy = state.policy
+  local grant_end = (due - now) * policy.parts + policy.tolerance - unused + granted * policy.interval
+  local in_use = max(state.backlog, 0) / policy.interval
+  return state.exists and min(floor(max(state.backlog - grant_end, 0) / policy.interval), ceil(in_use) + 64 * granted) or 0
 end
 
 function bucket.add_charge(state, permits)
@@ -159,25 +196,31 @@ function bucket.refund_charge(state, returned, granted, due, granted_at, unused)
 end
 
 function bucket.reset_state(state)
-  state.backlog, state.ledger = 0, ''
+  state.backlog, state.ledger = 0, nil
 end
 
--- The single requests that would pass, and the microseconds until the bucket is full.
+-- The single requests that would pass, and the microseconds until the bucket is full. The client rounds both.
 function bucket.get_status(state)
-  local policy, backlog = state.policy, max(state.backlog, 0)
-  local unused = policy.tolerance - backlog
-  return unused < 0 and 0 or floor(unused / policy.interval) + (policy.kind == TOKEN and 0 or 1), ceil(backlog / policy.parts)
+  local policy, backlog = state.policy, state.backlog
+  backlog = backlog > 0 and backlog or 0
+  local permits = (policy.tolerance - backlog) / policy.interval
+  return permits >= 0 and policy.kind ~= TOKEN and permits + 1 or permits, backlog / policy.parts
 end
 
 function bucket.save_state(state)
-  local policy = state.policy
-  local backlog = max(state.backlog, -1000000 * policy.parts)
-  -- The expiry never moves back, so that a key that is gone early is known to have been lost.
-  local expires_at = max(state.expires_at, now + ceil(backlog / policy.parts), state.paused_until, now)
-  local value = pack('<Bdddddddd', 2, now, backlog, policy.parts, policy.interval, policy.tolerance, state.paused_until, state.created_at, expires_at)
-  if state.ledger ~= '' then
-    value = value .. state.ledger
+  local policy, backlog, paused_until, expires_at = state.policy, state.backlog, state.paused_until, state.expires_at
+  local parts = policy.parts
+  local full_after = backlog / parts
+  if full_after < 0 then
+    backlog, full_after = max(backlog, -1000000 * parts), 0
   end
-  write_string(state, value, expires_at)
+  -- The expiry never moves back, so that a key that is gone early is known to have been lost.
+  local full_at = now + (full_after + -full_after % 1)
+  expires_at = full_at > expires_at and full_at or expires_at
+  if paused_until > 0 then
+    expires_at = max(expires_at, paused_until, state.min_expiry or 0)
+  end
+  local value = pack(BUCKET_STATE, 2, now, backlog, parts, policy.interval, policy.tolerance, paused_until, state.created_at, expires_at)
+  write_string(state, state.ledger and value .. state.ledger or value, expires_at)
 end
 

@@ -1,6 +1,7 @@
 -- A fixed window, as algorithm/fixed_window.rs has it. `windows` has those that have not ended, oldest
 -- first, and all but the newest are closed.
 local fixed = {}
+local FIXED_STATE, FIXED_WINDOW = '<Bddddd', '<ddd'
 
 -- The policy's window that holds `time`. Beyond a calendar's boundaries, each is a period long.
 local function create_window(policy, time)
@@ -43,7 +44,7 @@ end
 
 -- The permits that are used stay used, in the window that then holds them.
 function fixed.change_policy(state, policy, keeps_schedule)
-  state.policy = policy
+  state.policy, state.needs_conversion = policy, keeps_schedule
   if not keeps_schedule and (state.period ~= policy.period or state.zone ~= policy.zone) then
     local newest = state.windows[#state.windows]
     state.windows, state.period, state.zone, state.created_at = {}, policy.period, policy.zone, now
@@ -52,31 +53,49 @@ function fixed.change_policy(state, policy, keeps_schedule)
     end
     state.is_dirty = true
   end
-end
-
-function fixed.load_state(key_index, _, policy)
-  local state = {
-    key = KEYS[key_index], policy = policy, period = policy.period, zone = policy.zone, windows = {},
-    paused_until = 0, created_at = now, expires_at = 0, is_dirty = false, exists = false,
-  }
-  local value = stored[key_index]
-  if not value then
-    state.is_new = true
-  elseif #value >= 41 and (#value - 41) % 24 == 0 and string.byte(value) == 2 then
-    state.period, state.zone, state.paused_until, state.created_at, state.expires_at = unpack_struct('<xddddd', value)
-    state.exists = true
-    for offset = 42, #value, 24 do
-      local start, finish, used = unpack_struct('<ddd', value, offset)
-      state.windows[#state.windows + 1] = finish > now and { start = start, finish = finish, used = used } or nil
-    end
-  else
-    state.is_foreign = true
-  end
   return state
 end
 
-function fixed.restore_debt(state, permits, repaid_at)
-  open_window(state, repaid_at - 1).used = permits
+function fixed.has_period(state, policy)
+  return state.period == policy.period
+end
+
+function fixed.copy_state(state, source)
+  local copy = copy_string_state(state, source)
+  copy.windows = {}
+  for index, kept in ipairs(source.windows) do
+    copy.windows[index] = copy_state(kept)
+  end
+  return copy
+end
+
+function fixed.load_state(key_index, _, policy)
+  local value, windows = stored[key_index], {}
+  local version, period, zone, paused_until, created_at, expires_at = nil, policy.period, policy.zone, 0, now, 0
+  if value and #value >= 41 and (#value - 41) % 24 == 0 then
+    version, period, zone, paused_until, created_at, expires_at = unpack_struct(FIXED_STATE, value)
+    for offset = 42, #value, 24 do
+      local start, finish, used = unpack_struct(FIXED_WINDOW, value, offset)
+      windows[#windows + 1] = finish > now and { start = start, finish = finish, used = used } or nil
+    end
+  end
+  return {
+    key = KEYS[key_index], policy = policy, period = period, zone = zone, windows = windows, paused_until = paused_until,
+    created_at = created_at, expires_at = expires_at, exists = version == 2, is_new = not value, is_foreign = value and version ~= 2,
+    needs_conversion = period ~= policy.period or zone ~= policy.zone,
+  }
+end
+
+function fixed.add_debt(state, permits, repaid_at)
+  if repaid_at > now then
+    -- The caller's estimate of the window's end may be a little late.
+    local charged = open_window(state, max(repaid_at - min(floor(state.policy.period / 2), 60000000), now))
+    charged.used = charged.used + permits
+  end
+end
+
+function fixed.count_later_permits(state, _, due, used_after_grant)
+  return max(find_window(state, due).used - used_after_grant, 0)
 end
 
 function fixed.get_wait(state, permits)
@@ -124,10 +143,10 @@ end
 
 function fixed.save_state(state)
   local _, reset_after = fixed.get_status(state)
-  local expires_at = max(state.expires_at, now + reset_after, state.paused_until)
-  local parts = { pack('<Bddddd', 2, state.period, state.zone, state.paused_until, state.created_at, expires_at) }
+  local expires_at = max(state.expires_at, now + reset_after, state.paused_until, state.min_expiry or 0)
+  local parts = { pack(FIXED_STATE, 2, state.period, state.zone, state.paused_until, state.created_at, expires_at) }
   for index, kept in ipairs(state.windows) do
-    parts[index + 1] = pack('<ddd', kept.start, kept.finish, kept.used)
+    parts[index + 1] = pack(FIXED_WINDOW, kept.start, kept.finish, kept.used)
   end
   write_string(state, table.concat(parts), expires_at)
 end

@@ -1,6 +1,7 @@
 //! Holds the script to the in-process policies.
 
 use std::collections::VecDeque;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use atomic_limiter::redis::{RedisLimiter, RedisPolicy, Server};
@@ -16,6 +17,13 @@ use super::server::Node;
 /// 2027-03-05, some days before daylight saving time starts in New York.
 const START_SECONDS: u64 = 1_804_240_007;
 
+const PRELUDE: &str =
+    "local real = redis local redis = { pcall = real.pcall, call = function(name, ...)
+  if name == 'TIME' then return { 0, ARGV[#ARGV] } end
+  local reply = real.call(name, ...)
+  if name == 'SET' or name == 'PEXPIRE' then real.call('PERSIST', (...)) end
+  return reply end } ";
+
 /// Runs the shipped script with `TIME` answered by a manual clock, and no expiry.
 #[derive(Clone)]
 struct ManualTimeConnection(MultiplexedConnection, ManualClock);
@@ -26,22 +34,18 @@ impl ConnectionLike for ManualTimeConnection {
             .args_iter()
             .filter_map(|word| if let Arg::Simple(word) = word { Some(word) } else { None })
             .collect();
-        let mut rewritten = command.clone();
+        static SCRIPT: OnceLock<redis::Script> = OnceLock::new();
         if words[0] == b"EVAL" {
-            let micros = self.1.now_nanos() / 1_000;
-            let prelude = format!(
-                "local real = redis local redis = {{ pcall = real.pcall, call = function(name, ...)
-                   if name == 'TIME' then return {{ '{}', '{}' }} end
-                   local reply = real.call(name, ...)
-                   if name == 'SET' or name == 'PEXPIRE' then real.call('PERSIST', (...)) end
-                   return reply end }} ",
-                START_SECONDS + micros / 1_000_000,
-                micros % 1_000_000,
-            );
-            rewritten = redis::cmd("EVAL");
-            rewritten.arg([prelude.as_bytes(), words[1]].concat()).arg(&words[2..]);
+            SCRIPT.get_or_init(|| {
+                redis::Script::new(&[PRELUDE, str::from_utf8(words[1]).unwrap()].concat())
+            });
         }
-        Box::pin(async move { self.0.req_packed_command(&rewritten).await })
+        let Some(script) = SCRIPT.get() else { return self.0.req_packed_command(command) };
+        let key_count: usize = str::from_utf8(words[2]).unwrap().parse().unwrap();
+        let (keys, arguments) = words[3..].split_at(key_count);
+        let mut invocation = script.key(keys);
+        invocation.arg(arguments).arg(START_SECONDS * 1_000_000 + self.1.now_nanos() / 1_000);
+        Box::pin(async move { invocation.invoke_async(&mut self.0).await })
     }
 
     fn req_packed_commands<'a>(
@@ -58,15 +62,17 @@ impl ConnectionLike for ManualTimeConnection {
     }
 }
 
-/// Runs every operation on both, under any of `policies`.
-async fn compare_policies<P: RedisPolicy>(node: &Node, policies: &[P], rate: Rate) {
+async fn create_manual_server(node: &Node) -> (Server, ManualClock) {
     let clock =
         ManualClock::with_system_time(std::time::UNIX_EPOCH + Duration::from_secs(START_SECONDS));
-    let connection = ManualTimeConnection(
-        node.create_client().get_multiplexed_async_connection().await.unwrap(),
-        clock.clone(),
-    );
-    let server = Server::from(connection).with_timeout(Duration::from_secs(20));
+    let connection = node.create_client().get_multiplexed_async_connection().await.unwrap();
+    let server = Server::from(ManualTimeConnection(connection, clock.clone()));
+    (server.with_timeout(Duration::from_secs(20)), clock)
+}
+
+/// Runs every operation on both, under any of `policies`.
+async fn compare_policies<P: RedisPolicy>(node: &Node, policies: &[P], rate: Rate) {
+    let (server, clock) = create_manual_server(node).await;
     let (mut policy, mut random) = (policies[0], fastrand::Rng::with_seed(9));
     let (local, remote) = (
         KeyedLimiter::with_clock(policy, clock.clone()),
@@ -189,5 +195,58 @@ async fn script_agrees_with_algorithms_to_the_microsecond() {
         compare_policies(&node, &[new_york, tokyo, daily], daily.get_rate()).await;
         let monthly = FixedWindow::per_month(20).with_time_zone("Europe/Paris");
         compare_policies(&node, &[monthly], monthly.get_rate()).await;
+    }
+}
+
+/// Settles one of several grants and reservations, with or without a change of policy before. Across
+/// one, the two may differ by `tolerance` times the permits that were returned.
+async fn compare_late_settlements<P: RedisPolicy>(node: &Node, policies: [P; 2], tolerance: f64) {
+    let (server, clock) = create_manual_server(node).await;
+    for seed in 0..60 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let local = KeyedLimiter::with_clock(policies[0], clock.clone());
+        let remote = RedisLimiter::new(server.clone(), &format!("{policies:?}{seed}"), policies[0]);
+        let (ours, theirs, mut grants) = (local.select_key(&0), remote.select_key("k"), Vec::new());
+        for _ in 0..random.usize(2..9) {
+            clock.advance(Duration::from_millis(random.u64(1..20)));
+            let (n, max_wait) = (random.u64(10..40), Duration::from_secs(60));
+            grants.push((
+                ours.reserve(n, max_wait).unwrap(),
+                theirs.reserve(n, max_wait).await.unwrap(),
+            ));
+        }
+        let has_changed = random.bool();
+        if has_changed {
+            ours.set_policy(policies[1]);
+            remote.set_policy(policies[1]);
+            theirs.pause_grants(Duration::ZERO).await;
+        }
+        clock.advance(Duration::from_millis(random.u64(1..200)));
+        let (our_grant, their_grant) = grants.swap_remove(random.usize(..grants.len()));
+        let actual_permits = random.u64(..our_grant.get_permits());
+        let returned = (our_grant.get_permits() - actual_permits) as f64;
+        let bound = 1 + if has_changed { (tolerance * returned) as u64 } else { 0 };
+        ours.settle_grant(our_grant, actual_permits);
+        theirs.settle_grant(their_grant, actual_permits).await;
+        for _ in 0..30 {
+            let difference = ours.available().abs_diff(theirs.available().await);
+            assert!(difference <= bound, "{difference}, not {bound}: seed {seed}, {policies:?}");
+            clock.advance(Duration::from_millis(100));
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn settlement_across_change_or_beside_reservations_stays_within_bound() {
+    let node = Node::start_node("").await;
+    let [slow, fast] = [100, 170].map(Rate::per_second);
+    let create_tuple = |rate| (TokenBucket::new(rate), SlidingWindow::new(Rate::per_second(150)));
+    for rates in [[slow, fast], [fast, slow]] {
+        compare_late_settlements(&node, rates.map(TokenBucket::new), 1.7).await;
+        compare_late_settlements(&node, rates.map(SmoothBursty::new), 1.7).await;
+        compare_late_settlements(&node, rates.map(create_tuple), 1.7).await;
+        compare_late_settlements(&node, rates.map(SlidingWindow::new), 0.0).await;
+        compare_late_settlements(&node, rates.map(FixedWindow::new), 0.0).await;
     }
 }

@@ -1,4 +1,6 @@
+mod deployments;
 mod differential;
+mod faults;
 mod outages;
 mod plans;
 mod server;

@@ -11,7 +11,7 @@ use crate::http::Log;
 use crate::support::{HEAP, millis};
 
 /// The ACL of `docs/redis.md`.
-const ACL: &str = "~*atomic-limiter:* +eval +evalsha +time +mget +set +del +lindex +llen +lrange +lrem +lset +ltrim +rpush +pexpire +zrange +select +cluster|slots";
+pub const ACL: &str = "~*atomic-limiter:* +eval +evalsha +time +mget +set +del +lindex +llen +lrange +lrem +lset +ltrim +rpush +pexpire +zrange +select +cluster|slots";
 
 fn create_clients(url: &str, burst: u64) -> [RedisLimiter<TokenBucket>; 3] {
     [(); 3].map(|()| {
@@ -127,7 +127,7 @@ async fn demoted_primary_is_replaced_without_fallback() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn fallback_starts_from_last_state_and_is_freed() {
+async fn fallback_starts_from_last_state() {
     let ((log, _guard), mut node) = (Log::capture_events(), Node::start_node("").await);
     let server = node.create_server();
     let bucket = RedisLimiter::new(server.clone(), "n", TokenBucket::new(Rate::per_day(30)));
@@ -165,9 +165,9 @@ async fn fallback_starts_from_last_state_and_is_freed() {
         ["not answering", "answering again"].map(|event| log.get_text().matches(event).count()),
         [1, 1]
     );
-    // A second outage finds no state from the first.
+    // A second outage starts from what Redis was told of the first.
     node.kill_process();
-    assert_eq!(window.available("settled").await, 30);
+    assert_eq!([window.available("settled").await, bucket.available("k").await], [29, 0]);
 }
 
 #[tokio::test]
@@ -295,18 +295,14 @@ async fn tls_url_connects() {
     );
     let port = find_free_port();
     let _node = Node::start_node(&format!(
-        "tls-port {port}\ntls-cert-file {certificate}\ntls-key-file {key}\ntls-auth-clients no"
+        "tls-port {port}\ntls-cert-file {certificate}\ntls-key-file {key}\ntls-ca-cert-file {certificate}"
     ))
     .await;
-    assert_eq!(
-        count_across_clients(
-            &create_clients(&format!("rediss://127.0.0.1:{port}?ca_file={certificate}"), 10),
-            "k",
-            9
-        )
-        .await,
-        10
-    );
+    let url = format!("rediss://127.0.0.1:{port}?ca_file={certificate}");
+    let clients = create_clients(&format!("{url}&cert_file={certificate}&key_file={key}"), 10);
+    assert_eq!(count_across_clients(&clients, "k", 9).await, 10);
+    assert!(create_clients(&url, 10)[0].check_connection().await.is_err());
     let [untrusting, ..] = create_clients(&format!("rediss://127.0.0.1:{port}"), 10);
     assert!(untrusting.try_acquire("k").await.is_ok() && untrusting.is_degraded());
+    assert!(!untrusting.check_connection().await.unwrap_err().is_outage());
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU16, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use atomic_limiter::redis::Server;
@@ -139,6 +139,9 @@ pub struct Proxy {
     pub target_port: AtomicU16,
     /// This many replies are dropped, each with its connection.
     pub drop_count: AtomicU64,
+    /// While it is set, each connection is closed at its next request.
+    pub is_refusing: AtomicBool,
+    /// How late each reply arrives.
     pub delay_millis: AtomicU64,
     /// Connections that were opened under a lower number pass no more replies.
     pub generation: AtomicU64,
@@ -166,27 +169,43 @@ impl Proxy {
             self.generation.load(Relaxed),
             TcpStream::connect(("127.0.0.1", self.target_port.load(Relaxed))).await?,
         );
+        client.set_nodelay(true).and_then(|()| server.set_nodelay(true))?;
         let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
             (client.split(), server.split());
-        let forward_replies = async {
+        let (sender, mut receiver) = tokio::sync::mpsc::unbounded_channel();
+        let read_replies = async {
             let mut buffer = vec![0; 1 << 16];
             while let length @ 1.. = from_server.read(&mut buffer).await? {
-                tokio::time::sleep(Duration::from_millis(self.delay_millis.load(Relaxed))).await;
-                if self
-                    .drop_count
-                    .fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1))
-                    .is_ok()
-                {
+                let delay = Duration::from_millis(self.delay_millis.load(Relaxed));
+                sender.send((Instant::now() + delay, buffer[..length].to_vec())).unwrap();
+            }
+            Ok(())
+        };
+        let write_replies = async {
+            while let Some((due, bytes)) = receiver.recv().await {
+                tokio::time::sleep_until(due.into()).await;
+                let count_drop = |count: u64| count.checked_sub(1);
+                if self.drop_count.fetch_update(Relaxed, Relaxed, count_drop).is_ok() {
                     break;
                 } else if generation == self.generation.load(Relaxed) {
-                    to_client.write_all(&buffer[..length]).await?;
+                    to_client.write_all(&bytes).await?;
                 }
             }
             Ok(())
         };
+        let forward_requests = async {
+            let mut buffer = vec![0; 1 << 16];
+            while let length @ 1.. = from_client.read(&mut buffer).await?
+                && !self.is_refusing.load(Relaxed)
+            {
+                to_server.write_all(&buffer[..length]).await?;
+            }
+            Ok(())
+        };
         tokio::select! {
-            result = forward_replies => result,
-            result = tokio::io::copy(&mut from_client, &mut to_server) => result.map(drop),
+            result = read_replies => result,
+            result = write_replies => result,
+            result = forward_requests => result,
         }
     }
 

@@ -1,5 +1,7 @@
 //! Key names, expiry, changed rates, and the formats that earlier releases wrote.
 
+use std::net::Ipv4Addr;
+
 use atomic_limiter::http::{Decision, RequestHead, RuleSet};
 use atomic_limiter::redis::RedisLimiter;
 use atomic_limiter::{Rate, SlidingWindow, TokenBucket};
@@ -9,7 +11,11 @@ use super::{count_granted, create_hourly, create_rule_set};
 use crate::http::Log;
 use crate::support::millis;
 
-async fn count_requests(rules: &RuleSet, max_count: usize) -> usize {
+pub async fn count_requests(rules: &RuleSet, max_count: usize) -> usize {
+    count_requests_from(rules, Ipv4Addr::new(192, 0, 2, 1).to_bits(), max_count).await
+}
+
+pub async fn count_requests_from(rules: &RuleSet, address: u32, max_count: usize) -> usize {
     let (uri, headers, mut granted_count) = ("/a".parse().unwrap(), http::HeaderMap::new(), 0);
     for _ in 0..max_count {
         let decision = rules
@@ -17,7 +23,7 @@ async fn count_requests(rules: &RuleSet, max_count: usize) -> usize {
                 &http::Method::GET,
                 &uri,
                 &headers,
-                "192.0.2.1".parse().ok(),
+                Some(Ipv4Addr::from_bits(address).into()),
             ))
             .await;
         granted_count += usize::from(matches!(decision, Decision::Granted(_)));
@@ -70,7 +76,7 @@ async fn foreign_key_is_left_alone() {
         [count_granted(&window, "text", 9).await, count_granted(&window, "list", 9).await],
         [3, 3]
     );
-    assert!(!bucket.is_degraded() && node.run_command::<u64>("SCARD atomic-limiter:n:b:set") == 1);
+    assert!(window.is_degraded() && node.run_command::<u64>("SCARD atomic-limiter:n:b:set") == 1);
     assert_eq!(node.run_command::<Vec<String>>("LRANGE atomic-limiter:n:w:list 0 -1"), ["a"]);
 }
 
@@ -229,4 +235,53 @@ async fn format_1_rules_open_under_their_old_names() {
         assert_eq!(rules.get_key_status("/**", "").await.unwrap().remaining, 5);
         assert_eq!(rules.get_key_status("login", "").await.unwrap().remaining, 4);
     }
+}
+
+/// Release 0.2 kept a batch for every microsecond with a grant.
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn long_list_of_format_2_is_read_in_bounded_steps() {
+    let node = Node::start_node("").await;
+    // 60,000 batches of one permit, of which half expired 10 minutes ago.
+    let fill = "local now = redis.call('TIME')[1] * 1e6 local first = now - 4.2e9
+        for index = 1, 60000 do
+          local due = index <= 30000 and first + index or now - 6e8 + index * 1e4
+          redis.call('RPUSH', KEYS[1], struct.pack('<Bddddddd', 2, due, 1, index, first + 1, 0, first, due + 3.6e9))
+        end";
+    let key = "atomic-limiter:n:w:k";
+    redis::cmd("EVAL").arg(fill).arg(1).arg(key).exec(&mut node.create_client()).unwrap();
+    node.run_command::<()>("CONFIG RESETSTAT");
+    let limiter =
+        RedisLimiter::new(node.create_server(), "n", SlidingWindow::new(Rate::per_hour(60_000)));
+    assert_eq!(limiter.available("k").await, 30_000);
+    let wait = limiter.try_acquire_n("k", 50_000).await.unwrap_err().retry_after().unwrap();
+    assert!((3_480..=3_500).contains(&wait.as_secs()), "{wait:?}");
+    limiter.try_acquire_n("k", 29_000).await.unwrap();
+    let stats: String = node.run_command("INFO commandstats");
+    let range_count =
+        stats.split("cmdstat_lrange:calls=").nth(1).unwrap().split(',').next().unwrap();
+    assert!(range_count.parse::<u64>().unwrap() < 150, "{stats}");
+    let results = futures::future::join_all((0..1_100).map(|_| limiter.try_acquire("k"))).await;
+    assert_eq!((results.iter().flatten().count(), limiter.is_degraded()), (1_000, false));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn large_set_of_format_1_keeps_its_permits() {
+    let node = Node::start_node("").await;
+    let fill = "local now = redis.call('TIME')[1] * 1e6
+        for index = 1, 20000 do
+          redis.call('ZADD', KEYS[1], index, struct.pack('<Bddd', 1, 2 * index, 2 * index + 2, now + 1e9 + index * 1e4))
+        end";
+    redis::cmd("EVAL")
+        .arg(fill)
+        .arg(1)
+        .arg("atomic-limiter:n:w:k")
+        .exec(&mut node.create_client())
+        .unwrap();
+    let limiter =
+        RedisLimiter::new(node.create_server(), "n", SlidingWindow::new(Rate::per_hour(50_000)));
+    assert_eq!(limiter.available("k").await, 10_000);
+    let wait = limiter.try_acquire_n("k", 30_000).await.unwrap_err().retry_after().unwrap();
+    assert!((1_080..=1_103).contains(&wait.as_secs()), "{wait:?}");
 }

@@ -1,0 +1,76 @@
+//! A policy in the terms of the script, whatever its type.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::script::ScriptPolicy;
+use crate::algorithm::{Algorithm, Debt};
+use crate::error::Checked;
+use crate::outcome::RECEIPT_BITS;
+use crate::policy::{AnyPolicy, Policy, list_members};
+
+pub struct RemoteMember {
+    pub policy: AnyPolicy,
+    pub script: ScriptPolicy,
+    /// What `remaining` is when the member is unused, and the largest request.
+    pub limit: u64,
+    pub max_permits: u64,
+}
+
+impl RemoteMember {
+    /// The debt of a state with this status. `reset_after` is in nanoseconds.
+    pub fn compute_debt(&self, remaining: u64, reset_after: u64, now: u64) -> Debt {
+        let permits = match self.policy.0.as_gcra() {
+            Some(gcra) => (u128::from(reset_after) * u128::from(gcra.rate.count))
+                .div_ceil(gcra.rate.period.into()) as u64,
+            None => self.limit.saturating_sub(remaining),
+        };
+        Debt { permits, repaid_at: now.saturating_add(reset_after) }
+    }
+}
+
+pub struct RemotePolicy {
+    pub members: Vec<RemoteMember>,
+}
+
+impl RemotePolicy {
+    pub fn new<P: Policy>(policy: P) -> Checked<Arc<Self>> {
+        let create_member = |policy: AnyPolicy| {
+            let (limit, max_permits) = match policy.0.as_gcra() {
+                Some(gcra) => (gcra.compute_status(0, 0).limit, gcra.get_max_permits()),
+                None => (policy.get_rate().count, policy.get_rate().count),
+            };
+            Ok(RemoteMember { policy, script: ScriptPolicy::new(&policy)?, limit, max_permits })
+        };
+        Ok(Arc::new(Self {
+            members: list_members(policy).map(create_member).collect::<Checked<_>>()?,
+        }))
+    }
+
+    pub fn list_policies(&self) -> SmallVec<[AnyPolicy; 1]> {
+        self.members.iter().map(|member| member.policy).collect()
+    }
+
+    /// Whether the script can convert either policy's stored state to the other.
+    pub fn has_same_kinds(&self, other: &Self) -> bool {
+        let get_kind = |member: &RemoteMember| member.script.kind;
+        self.members.iter().map(get_kind).eq(other.members.iter().map(get_kind))
+    }
+
+    #[inline]
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let get_script = |member: &RemoteMember| member.script;
+        std::ptr::eq(self, other)
+            || self.members.iter().map(get_script).eq(other.members.iter().map(get_script))
+    }
+
+    #[inline]
+    pub fn can_ever_grant(&self, permits: u64) -> bool {
+        self.members.iter().all(|member| permits <= member.max_permits)
+    }
+
+    pub fn get_receipt_bits(&self) -> u32 {
+        RECEIPT_BITS / self.members.len() as u32
+    }
+}
