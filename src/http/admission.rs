@@ -159,12 +159,7 @@ impl Admission {
                 continue;
             }
             // Without the plan, which a reload or another request may have replaced since.
-            let handle = rule.state.select_local(
-                *member_index,
-                &member.member.policy,
-                true,
-                &charge.key.local,
-            );
+            let handle = rule.state.select_local(member.member, true, &charge.key.local);
             settle_grant(&handle, grant, actual_permits);
         }
         (!pending.is_empty()).then(|| {

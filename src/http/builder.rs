@@ -26,8 +26,14 @@ pub(super) struct Settings {
     pub headers: Option<Headers>,
     #[cfg(feature = "redis")]
     pub redis: Option<crate::redis::Server>,
-    /// The file's Redis settings, so that a reload can tell whether they have changed.
-    pub redis_settings: [Option<String>; 4],
+    pub redis_location: RedisLocation,
+}
+
+/// Where the file keeps its state, so that a reload can tell whether that has changed.
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct RedisLocation {
+    pub url: Option<String>,
+    pub prefix: Option<String>,
 }
 
 /// Builds a [`RateLimitLayer`] or a [`RuleSet`]. It can do all that a [`Config`](super::Config) can, and more.

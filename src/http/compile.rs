@@ -9,13 +9,12 @@ use ::http::{HeaderName, Method};
 use ipnet::IpNet;
 
 use super::backend::{ClientKey, Plan, PlanMember, RuleState};
-use super::builder::{Builder, Settings};
+use super::builder::{Builder, RedisLocation, Settings};
 use super::client_ip::{ClientIpResolver, parse_network, parse_node};
 use super::fields::{HeaderTemplate, Headers};
 use super::pattern::{Pattern, Patterns};
+use super::rates::{RateId, RuleRates};
 use super::rule::{Extractor, KeyKind, PolicyList, Rule};
-#[cfg(feature = "redis")]
-use super::validation::normalize_path;
 use super::validation::{
     check_rule, choose_name, compute_identity, create_resolver, parse_exempt_path,
     parse_header_name, parse_methods,
@@ -50,7 +49,7 @@ pub(super) struct CompiledRules {
     pub read_headers: Option<Vec<HeaderName>>,
     #[cfg(feature = "redis")]
     pub redis: Option<crate::redis::Server>,
-    redis_settings: [Option<String>; 4],
+    redis_location: RedisLocation,
 }
 
 pub(super) struct CompiledRule {
@@ -58,6 +57,7 @@ pub(super) struct CompiledRule {
     /// Rules with one identity share their state across reloads.
     pub identity: String,
     pub state: Arc<RuleState>,
+    pub rates: RuleRates,
     pub plan: Plan,
     pub key: KeyKind<HeaderName>,
     pub overrides: HashMap<u128, Plan, KeyHasher>,
@@ -75,23 +75,20 @@ pub(super) struct CompiledRule {
 impl CompiledRule {
     /// The plan for `policy`. It fails only on Redis, which cannot hold every policy.
     pub fn create_plan(&self, policy: &PolicyList, headers: Headers) -> Result<Plan, &'static str> {
-        let create_member = |member: &AnyPolicy| {
+        let (mut policy, is_single) = (policy.clone(), policy.len() == 1);
+        policy.sort_by_key(|member| std::cmp::Reverse(member.get_rate().period));
+        let create_member = |(position, (member, id)): (usize, (&AnyPolicy, RateId))| {
             Ok(PlanMember {
                 policy: *member,
+                state: self.rates.open_state(id, position, is_single),
                 template: Arc::new(HeaderTemplate::new(headers, self.name, member)),
                 #[cfg(feature = "redis")]
-                remote: self
-                    .state
-                    .is_remote()
-                    .then(|| crate::redis::policy::RemotePolicy::new(*member))
+                remote: (self.state.is_remote())
+                    .then(|| super::remote::create_policy(*member, id, position, is_single))
                     .transpose()?,
             })
         };
-        // State goes with the index. In this order, adding or removing a shorter rate leaves the
-        // longest its own.
-        let mut policy = policy.clone();
-        policy.sort_by_key(|member| std::cmp::Reverse(member.get_rate().period));
-        policy.iter().map(create_member).collect()
+        policy.iter().zip(RateId::list_ids(&policy)).enumerate().map(create_member).collect()
     }
 
     /// As `create_plan`, for a policy that the selector has chosen.
@@ -195,11 +192,8 @@ impl CompiledRules {
             ));
         }
         // State in one Redis, or in this process, means nothing in another.
-        let previous = previous.filter(|previous| {
-            [0, 1]
-                .iter()
-                .all(|index| previous.redis_settings[*index] == settings.redis_settings[*index])
-        });
+        let previous =
+            previous.filter(|previous| previous.redis_location == settings.redis_location);
         let mut compiled = Self {
             rules: Vec::new(),
             patterns: None,
@@ -213,14 +207,12 @@ impl CompiledRules {
             read_headers: None,
             #[cfg(feature = "redis")]
             redis: select_server(&settings, previous)?,
-            redis_settings: settings.redis_settings.clone(),
+            redis_location: settings.redis_location.clone(),
         };
-        let previous =
-            previous.filter(|previous| previous.redis_settings == settings.redis_settings);
-        let previous_states: HashMap<_, _> = previous
+        let previous_rules: HashMap<_, _> = previous
             .iter()
             .flat_map(|previous| &previous.rules)
-            .map(|rule| (&rule.identity, &rule.state))
+            .map(|rule| (&rule.identity, &**rule))
             .collect();
         let (mut names, mut identities, mut patterns) =
             (HashSet::new(), HashSet::new(), Vec::new());
@@ -237,14 +229,14 @@ impl CompiledRules {
             let mut compile = || {
                 let name = choose_name(&rule, &mut names)?;
                 let identity = compute_identity(&rule, &mut identities);
-                let state = previous_states
-                    .get(&identity)
-                    .filter(|state| state.is_global == rule.is_global())
-                    .map_or_else(
-                        || compiled.create_state(builder, &rule, name, &identity),
-                        |state| Arc::clone(state),
-                    );
-                compiled.compile_rule(rule.clone(), name, identity, state)
+                let previous = previous_rules.get(&identity).copied();
+                let previous =
+                    previous.filter(|previous| previous.state.is_global == rule.is_global());
+                let state = previous.map_or_else(
+                    || compiled.create_state(builder, &rule, name, &identity),
+                    |previous| Arc::clone(&previous.state),
+                );
+                compiled.compile_rule(rule.clone(), name, identity, state, previous)
             };
             let rule = compile().map_err(|cause| ConfigError::new(&label, cause))?;
             compiled.rules.push(Arc::new(rule));
@@ -314,24 +306,9 @@ impl CompiledRules {
         let mut state = RuleState::new(builder.clock.clone(), rule.is_global());
         #[cfg(feature = "redis")]
         {
-            use crate::redis::keys::{KeyNaming, compute_digest};
-            // Format 1 numbered the unnamed rules on one path by their position.
-            let naming = match rule.name {
-                Some(_) => {
-                    KeyNaming { name: _name.into(), suffix: String::new(), legacy_name: None }
-                }
-                None => KeyNaming {
-                    name: rule
-                        .paths
-                        .iter()
-                        .map(|path| normalize_path(path))
-                        .min()
-                        .unwrap_or_default(),
-                    suffix: compute_digest(_identity.as_bytes())[..16].into(),
-                    legacy_name: Some(_name.into()),
-                },
-            };
-            state.redis = self.redis.clone().map(|server| (server, naming));
+            let create_remote =
+                |server| super::remote::RemoteRule::new(server, rule, _name, _identity);
+            state.redis = self.redis.clone().map(create_remote);
         }
         Arc::new(state)
     }
@@ -342,6 +319,7 @@ impl CompiledRules {
         name: &'static str,
         identity: String,
         state: Arc<RuleState>,
+        previous: Option<&CompiledRule>,
     ) -> Result<CompiledRule, String> {
         check_rule(&source)?;
         let key = match &source.key.0 {
@@ -354,10 +332,16 @@ impl CompiledRules {
         for (name, value) in &source.header_matches {
             header_matches.entry(parse_header_name(name)?).or_default().push(value.trim().into());
         }
+        let has_plans = !source.overrides.is_empty() || source.policy_selector.is_some();
         let mut rule = CompiledRule {
             name,
             identity,
             state,
+            rates: RuleRates::new(
+                &source.policy,
+                has_plans,
+                previous.map(|previous| &previous.rates),
+            ),
             plan: Plan::from([]),
             key,
             overrides: HashMap::default(),
@@ -394,35 +378,43 @@ impl CompiledRules {
     /// Applies the rules' settings to their state.
     pub fn activate_rules(&self, is_initial: bool) {
         for rule in &self.rules {
+            #[cfg(feature = "redis")]
+            if let Some((remote, server)) = rule.state.redis.as_ref().zip(self.redis.as_ref()) {
+                remote.apply_settings(rule, server);
+                continue;
+            }
             // A global rule has one key, and needs no more than one shard.
             let is_global = rule.state.is_global;
-            rule.state
-                .apply_settings(&rule.plan, if is_global { Some(1) } else { rule.source.max_keys });
-            if is_global && is_initial && !rule.state.is_remote() {
+            let max_keys = if is_global { Some(1) } else { rule.source.max_keys };
+            rule.state.apply_settings(&rule.plan, &rule.rates, max_keys);
+            if is_global && is_initial {
                 start_bursty_members_empty(rule);
             }
         }
     }
 
     /// Frees the state that only `previous` had.
-    pub fn clear_removed_rules(&self, previous: &Self) {
-        let kept: HashSet<_> = self.rules.iter().map(|rule| Arc::as_ptr(&rule.state)).collect();
-        let removed =
-            previous.rules.iter().filter(|rule| !kept.contains(&Arc::as_ptr(&rule.state)));
-        removed.for_each(|rule| rule.state.clear_keys());
+    pub fn clear_removed_rates(&self, previous: &Self) {
+        let collect_states = |compiled: &Self| {
+            let states = compiled.rules.iter().flat_map(|rule| rule.rates.collect_states());
+            states.map(|(_, state)| (Arc::as_ptr(&state), state)).collect::<HashMap<_, _>>()
+        };
+        let (kept, mut removed) = (collect_states(self), collect_states(previous));
+        removed.retain(|address, _| !kept.contains_key(address));
+        removed.values().filter_map(|state| state.local.get()).for_each(|table| table.clear_keys());
     }
 }
 
 /// A key starts as long idle, but Guava's limiter for a whole service starts with nothing stored.
 fn start_bursty_members_empty(rule: &CompiledRule) {
-    for (index, member) in rule.plan.iter().enumerate() {
+    for member in rule.plan.iter() {
         if member
             .policy
             .0
             .as_gcra()
             .is_some_and(|gcra| matches!(gcra.kind, BucketKind::Bursty { .. }))
         {
-            let handle = rule.state.select_local(index, &member.policy, true, &0);
+            let handle = rule.state.select_local(member, true, &0);
             charge_permits(&handle, None, handle.get_quota().remaining.saturating_sub(1));
         }
     }
@@ -434,8 +426,7 @@ fn select_server(
     settings: &Settings,
     previous: Option<&CompiledRules>,
 ) -> Result<Option<crate::redis::Server>, ConfigError> {
-    let [_, prefix, ..] = &settings.redis_settings;
-    match (settings.redis.clone(), prefix) {
+    match (settings.redis.clone(), &settings.redis_location.prefix) {
         (None, Some(_)) => {
             Err(ConfigError::new("redis_prefix", "there is no `redis` setting for it to apply to"))
         }

@@ -137,12 +137,10 @@ impl Config {
             forwarded_header: self.forwarded_header,
             ipv6_prefix: self.ipv6_prefix,
             headers,
-            redis_settings: [
-                self.redis,
-                self.redis_prefix,
-                self.redis_timeout,
-                self.redis_fallback,
-            ],
+            redis_location: super::builder::RedisLocation {
+                url: self.redis,
+                prefix: self.redis_prefix,
+            },
         };
         Ok(Builder { file: Some(settings), ..Builder::default() })
     }

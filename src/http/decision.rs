@@ -73,8 +73,7 @@ impl<'a> MemberCharge<'a> {
     #[inline(always)]
     pub fn select_local(&self) -> MemberHandle<'a> {
         self.rule.state.select_local(
-            self.index,
-            &self.member.policy,
+            self.member,
             self.charge.plan.is_none(),
             &self.charge.key.local,
         )
@@ -87,8 +86,7 @@ impl<'a> MemberCharge<'a> {
 
     #[cfg(feature = "redis")]
     pub fn select_remote(&self) -> Option<crate::redis::backend::RemoteKey> {
-        self.rule.state.select_remote(
-            self.index,
+        self.rule.state.redis.as_ref()?.select_key(
             self.member,
             self.charge.plan.is_none(),
             &self.charge.key,
@@ -226,9 +224,9 @@ impl CompiledRules {
         let member = MemberCharge { rule, charge: &charge, index: 0, member };
         let (max_wait, needs_status) = (rule.source.max_wait, self.headers != Headers::None);
         if !member.has_local_waiters() {
-            let (key, policy) = (charge.key.local, &member.member.policy);
+            let key = charge.key.local;
             match rule.state.try_acquire_local(
-                policy,
+                member.member,
                 charge.plan.is_none(),
                 &key,
                 charge.permits,

@@ -13,8 +13,11 @@ mod fields;
 mod head;
 mod path_variants;
 mod pattern;
+mod rates;
 mod refusal;
 mod regexes;
+#[cfg(feature = "redis")]
+mod remote;
 mod rule;
 mod rule_set;
 mod snapshot;

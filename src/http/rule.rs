@@ -107,6 +107,7 @@ pub struct Rule {
     pub(super) conditions: Vec<Extractor<bool>>,
     pub(super) charge_statuses: Option<Vec<u16>>,
     pub(super) settles_cost: bool,
+    pub(super) prefetches: bool,
 }
 
 impl Rule {
@@ -142,6 +143,7 @@ impl Rule {
             conditions: Vec::new(),
             charge_statuses: None,
             settles_cost: false,
+            prefetches: false,
         }
     }
 
@@ -178,7 +180,8 @@ impl Rule {
         Self { max_wait: to_nanos(max_wait), ..self }
     }
 
-    /// Caps the clients that are tracked, as [`KeyedLimiter`](crate::KeyedLimiter) does.
+    /// Caps the clients that are tracked, as [`KeyedLimiter`](crate::KeyedLimiter) does. On Redis it caps the
+    /// keys that this process adds for each rate.
     pub fn max_keys(self, max_keys: usize) -> Self {
         Self { max_keys: Some(max_keys), ..self }
     }

@@ -136,7 +136,7 @@ impl RuleSet {
         self.0.current.store(Arc::clone(&compiled));
         // Pairs with the load in `with_rules`.
         self.0.is_reloaded.store(true, Release);
-        compiled.clear_removed_rules(&previous);
+        compiled.clear_removed_rates(&previous);
         *builder = next;
         Ok(())
     }
@@ -259,7 +259,7 @@ impl RuleSet {
             }
             // A selected plan may have more rates than the rule, or another algorithm.
             let is_selected = rule.source.policy_selector.is_some() && charge.plan.is_none();
-            let selected = is_selected.then(|| rule.state.collect_local_quotas(&charge.key.local));
+            let selected = is_selected.then(|| rule.rates.collect_local_quotas(&charge.key.local));
             let selected = selected.into_iter().flatten().reduce(QuotaStatus::merge_with);
             statuses.push(selected.or(merged)?.to_status());
         }
@@ -274,10 +274,13 @@ impl RuleSet {
         #[cfg_attr(not(feature = "redis"), expect(unused_mut))]
         let mut is_confirmed = !charges.is_empty();
         for charge in &charges {
-            rule.state.reset_local_key(&charge.key.local);
+            rule.rates.visit_tables(|table| table.reset(&charge.key.local));
             #[cfg(feature = "redis")]
-            for key in rule.state.collect_remote_keys(&charge.key) {
-                is_confirmed &= key.reset_key().await;
+            if let Some(remote) = &rule.state.redis {
+                let keys = remote.collect_keys(&rule.rates, &charge.key);
+                for reset in keys.iter().map(|key| key.reset_key()).collect::<Vec<_>>() {
+                    is_confirmed &= reset.await;
+                }
             }
         }
         is_confirmed
@@ -300,8 +303,11 @@ impl RuleSet {
     #[cfg(feature = "redis")]
     pub async fn check_connection(&self) -> Result<(), crate::redis::ConnectionError> {
         let rules = self.0.current.load_full();
-        let backends: Vec<_> =
-            rules.rules.iter().flat_map(|rule| rule.state.collect_backends()).collect();
+        let backends: Vec<_> = rules
+            .rules
+            .iter()
+            .flat_map(|rule| super::remote::collect_backends(&rule.rates))
+            .collect();
         let checks = backends.iter().map(crate::redis::backend::RedisBackend::check_connection);
         futures_util::future::try_join_all(checks).await.map(drop)
     }

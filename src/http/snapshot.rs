@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::RuleSet;
 use super::backend::{MAX_RATE_COUNT, compute_text_key};
+use super::rates::RateId;
 use crate::error::ConfigError;
 use crate::keyed::snapshot::SavedTable;
 use crate::snapshot::format::{Envelope, Limits};
@@ -29,7 +30,11 @@ impl fmt::Debug for RuleSetSnapshot {
 struct SavedRate {
     /// A digest of the rule's identity, which can have the values of `match_headers`.
     rule: HexKey,
-    rate_index: usize,
+    /// Tells apart the rates of one plan that have the period.
+    rank: usize,
+    period: u64,
+    /// Whether it is the rule's only rate, which keeps its state under another period.
+    is_single: bool,
     table: SavedTable<HexKey>,
 }
 
@@ -63,9 +68,7 @@ impl Limits for Vec<SavedRate> {
 
     fn is_valid(&self) -> bool {
         self.iter().all(|rate| {
-            rate.rate_index < MAX_RATE_COUNT
-                && rate.table.policies.len() == 1
-                && rate.table.is_valid()
+            rate.rank < MAX_RATE_COUNT && rate.table.policies.len() == 1 && rate.table.is_valid()
         })
     }
 }
@@ -77,13 +80,17 @@ impl RuleSet {
         let mut rates = Vec::new();
         for rule in &self.with_rules(std::sync::Arc::clone).rules {
             let digest = HexKey(compute_text_key(rule.identity.as_bytes()));
-            rates.extend(rule.state.iter_indexed_limiters().map(|(rate_index, limiter)| {
-                SavedRate {
+            for (index, (RateId { period, rank }, state)) in
+                rule.rates.collect_states().into_iter().enumerate()
+            {
+                rates.extend(state.local.get().map(|limiter| SavedRate {
                     rule: digest,
-                    rate_index,
+                    rank,
+                    period,
+                    is_single: index == 0 && rule.rates.is_single,
                     table: limiter.save_table(|key| HexKey(*key)),
-                }
-            }));
+                }));
+            }
         }
         RuleSetSnapshot(Envelope(rates))
     }
@@ -98,10 +105,11 @@ impl RuleSet {
         let local_rules = compiled.rules.iter().filter(|rule| !rule.state.is_remote());
         let rules: HashMap<_, _> =
             local_rules.map(|rule| (compute_text_key(rule.identity.as_bytes()), rule)).collect();
-        for SavedRate { rule, rate_index, table } in snapshot.0.0 {
+        for SavedRate { rule, rank, period, is_single, table } in snapshot.0.0 {
             if let Some(rule) = rules.get(&rule.0) {
+                let state = rule.rates.open_state(RateId { period, rank }, rank, is_single);
                 rule.state
-                    .open_limiter(rate_index, &table.policies[0])
+                    .open_limiter(&state, &table.policies[0])
                     .restore_table(table, |key| key.0);
             }
         }

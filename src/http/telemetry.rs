@@ -115,12 +115,16 @@ impl CompiledRule {
     #[cold]
     pub fn report_gauges(&self) {
         #[cfg(feature = "redis")]
-        if let Some((server, _)) = &self.state.redis {
-            metrics::gauge!("atomic_limiter_redis_degraded").set(u8::from(server.is_degraded()));
+        if let Some(remote) = &self.state.redis {
+            metrics::gauge!("atomic_limiter_redis_degraded").set(u8::from(remote.is_degraded()));
             return metrics::counter!("atomic_limiter_redis_fallback_total", "rule" => self.name)
-                .absolute(self.state.count_fallback_decisions());
+                .absolute(remote.fallback_count.load(Relaxed));
         }
-        let (key_count, overflow_count) = self.state.measure_tables();
+        let (mut key_count, mut overflow_count) = (0, 0);
+        self.rates.visit_tables(|table| {
+            key_count += table.len();
+            overflow_count += table.overflow_count();
+        });
         metrics::gauge!("atomic_limiter_keys", "rule" => self.name).set(key_count as f64);
         metrics::counter!("atomic_limiter_overflow_total", "rule" => self.name)
             .absolute(overflow_count);

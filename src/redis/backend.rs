@@ -25,13 +25,20 @@ use crate::wait::keyed::KeyQueues;
 use crate::wait::queue::Suspension;
 use crate::{Limiter, Rate, TokenBucket};
 
+#[cfg(feature = "http")]
+#[derive(Clone, Copy, Default)]
+pub struct BackendOptions {
+    pub max_keys: Option<usize>,
+    pub prefetches: bool,
+}
+
 pub struct RedisBackend {
     pub(super) router: Arc<Router>,
     pub(super) settings: ArcSwap<CallSettings>,
     pub default_policy: ArcSwap<RemotePolicy>,
     pub(super) queues: KeyQueues<Vec<u8>>,
     /// Decisions that the fallback has made.
-    pub fallback_count: AtomicU64,
+    pub(super) fallback_count: Arc<AtomicU64>,
     pub(super) key_prefix: KeyBytes,
     pub(super) legacy_prefix: Option<KeyBytes>,
     pub(super) suffix: String,
@@ -39,13 +46,19 @@ pub struct RedisBackend {
     pub(super) fallback: FallbackCell,
     /// `usize::MAX` for no cap.
     max_keys: AtomicUsize,
+    pub(super) prefetches: AtomicBool,
     /// Ties a grant to this limiter and its key.
     pub(super) hasher: KeyHasher,
     pub(super) loss_events: Limiter<TokenBucket>,
 }
 
 impl RedisBackend {
-    pub fn new(server: Server, naming: &KeyNaming, policy: Arc<RemotePolicy>) -> Arc<Self> {
+    pub fn new(
+        server: Server,
+        naming: &KeyNaming,
+        policy: Arc<RemotePolicy>,
+        fallback_count: Arc<AtomicU64>,
+    ) -> Arc<Self> {
         let (service_prefix, first_policy) =
             (&server.settings.service_prefix, &policy.members[0].policy);
         Arc::new(Self {
@@ -60,10 +73,11 @@ impl RedisBackend {
             settings: ArcSwap::new(server.settings),
             default_policy: ArcSwap::new(policy),
             queues: KeyQueues::new(),
-            fallback_count: AtomicU64::new(0),
+            fallback_count,
             cache: StateCache::default(),
             fallback: FallbackCell::default(),
             max_keys: AtomicUsize::new(usize::MAX),
+            prefetches: AtomicBool::new(false),
             hasher: KeyHasher::default(),
             loss_events: Limiter::new(TokenBucket::new(Rate::per_minute(1))),
         })
@@ -71,9 +85,10 @@ impl RedisBackend {
 
     /// Takes the timeout and the fallback of `server`, which has the same prefix.
     #[cfg(feature = "http")]
-    pub fn apply_settings(&self, server: &Server, max_keys: Option<usize>) {
+    pub fn apply_settings(&self, server: &Server, options: BackendOptions) {
         self.settings.store(Arc::clone(&server.settings));
-        self.max_keys.store(max_keys.unwrap_or(usize::MAX), Relaxed);
+        self.max_keys.store(options.max_keys.unwrap_or(usize::MAX), Relaxed);
+        self.prefetches.store(options.prefetches, Relaxed);
     }
 
     pub(super) fn get_max_keys(&self) -> Option<usize> {

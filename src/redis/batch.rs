@@ -101,7 +101,7 @@ impl Batch {
             && lock_mutex(&self.node.replied_at).elapsed() > MAX_TRUSTED_IDLE_TIME;
         let can_repeat = self.groups.iter().all(|group| group[0].delivery == Delivery::Batched);
         match self.send_on_link(timeout).await {
-            Err(cause) if can_repeat && (was_idle || !cause.is_timeout()) => {
+            Err(cause) if can_repeat && cause.is_outage() && (was_idle || !cause.is_timeout()) => {
                 self.send_on_link(timeout).await
             }
             result => result,

@@ -67,7 +67,8 @@ impl KeyCall {
     }
 
     pub fn get_legacy_key(&self) -> Option<Arc<[u8]>> {
-        let prefix = self.backend.legacy_prefix.as_ref()?;
+        let prefix =
+            self.backend.legacy_prefix.as_ref().filter(|_| !self.policy.keys.skips_legacy_key)?;
         Some([prefix, &self.base[self.backend.key_prefix.len()..]].concat().into())
     }
 
@@ -95,15 +96,16 @@ impl KeyCall {
     ) -> (MemberCalls, bool) {
         let RedisBackend { cache, suffix, .. } = &*self.backend;
         let create_member = |(index, member): (usize, &RemoteMember)| {
-            let key = match (index, suffix.as_str()) {
-                (0, "") => Arc::clone(&self.base),
-                _ => create_member_key(&self.base, suffix, index, &member.policy),
+            let create_key =
+                |own: &String| create_member_key(&self.base, [suffix, own], index, &member.policy);
+            let (keys, key) = (&self.policy.keys, create_key(&self.policy.keys.own));
+            let other_keys = OtherKeys {
+                legacy: self.get_legacy_key(),
+                preferred: keys.preferred.as_ref().map(create_key),
+                sources: keys.sources.each_ref().map(|source| source.as_ref().map(create_key)),
             };
-            let legacy = self.get_legacy_key().filter(|_| index == 0);
             MemberCall {
-                other_keys: legacy
-                    .is_some()
-                    .then(|| Box::new(OtherKeys { legacy, ..OtherKeys::default() })),
+                other_keys: (other_keys.list_keys() != [None; 4]).then(|| Box::new(other_keys)),
                 grant: grant.map(|grant| self.encode_grant(grant, index)).unwrap_or_default(),
                 ..MemberCall::new(key, member.script, self.permits)
             }

@@ -38,7 +38,7 @@ pub(super) fn convert_policy<P: RedisPolicy>(
     policy: P,
     current: Option<&RemotePolicy>,
 ) -> Result<std::sync::Arc<RemotePolicy>, ConfigError> {
-    let converted = RemotePolicy::new(policy).and_then(|converted| {
+    let converted = RemotePolicy::with_keys(policy, Default::default()).and_then(|converted| {
         match current.is_none_or(|current| current.has_same_kinds(&converted)) {
             true => Ok(converted),
             false => Err("on Redis, a limiter cannot change to another kind of policy"),

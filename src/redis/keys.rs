@@ -30,6 +30,15 @@ pub struct KeyNaming {
     pub legacy_name: Option<String>,
 }
 
+/// What follows a limit's suffix in the keys of one rate of an HTTP rule. The fields are as in [`OtherKeys`].
+#[derive(Default)]
+pub struct RateKeys {
+    pub own: String,
+    pub preferred: Option<String>,
+    pub sources: [Option<String>; 2],
+    pub skips_legacy_key: bool,
+}
+
 /// Where else a member's state may be.
 #[derive(Clone, Default)]
 pub struct OtherKeys {
@@ -85,14 +94,20 @@ pub fn append_text(key: &mut KeyBytes, text: &[u8]) {
 }
 
 /// The key of a policy's member. The hash tag keeps it in the slot of `base`.
-pub fn create_member_key(base: &[u8], suffix: &str, index: usize, policy: &AnyPolicy) -> Arc<[u8]> {
-    match (suffix, index) {
-        ("", 0) => base.into(),
-        (_, 0) => [b"{", base, b"}:", suffix.as_bytes()].concat().into(),
-        _ => [b"{", base, b"}:", suffix.as_bytes(), &[b'0' + index as u8, get_kind_letter(policy)]]
-            .concat()
-            .into(),
+pub fn create_member_key(
+    base: &Arc<[u8]>,
+    suffixes: [&str; 2],
+    index: usize,
+    policy: &AnyPolicy,
+) -> Arc<[u8]> {
+    if (suffixes, index) == (["", ""], 0) {
+        return Arc::clone(base);
     }
+    let position = [b'0' + index as u8, get_kind_letter(policy)];
+    let [first, second] = suffixes.map(str::as_bytes);
+    [&b"{"[..], base, b"}:", first, second, if index > 0 { &position[..] } else { &[] }]
+        .concat()
+        .into()
 }
 
 pub fn compute_digest(text: &[u8]) -> String {

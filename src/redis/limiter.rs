@@ -89,7 +89,12 @@ impl<P: RedisPolicy> RedisLimiter<P> {
         policy: P,
     ) -> Result<Self, ConfigError> {
         let naming = KeyNaming { name: name.into(), suffix: String::new(), legacy_name: None };
-        let backend = RedisBackend::new(connection.into(), &naming, convert_policy(policy, None)?);
+        let backend = RedisBackend::new(
+            connection.into(),
+            &naming,
+            convert_policy(policy, None)?,
+            Arc::default(),
+        );
         Ok(Self { backend, policy: Arc::new(Mutex::new(policy)) })
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::keys::RateKeys;
 use super::script::ScriptPolicy;
 use crate::algorithm::{Algorithm, Debt};
 use crate::error::Checked;
@@ -32,10 +33,11 @@ impl RemoteMember {
 
 pub struct RemotePolicy {
     pub members: Vec<RemoteMember>,
+    pub keys: RateKeys,
 }
 
 impl RemotePolicy {
-    pub fn new<P: Policy>(policy: P) -> Checked<Arc<Self>> {
+    pub fn with_keys<P: Policy>(policy: P, keys: RateKeys) -> Checked<Arc<Self>> {
         let create_member = |policy: AnyPolicy| {
             let (limit, max_permits) = match policy.0.as_gcra() {
                 Some(gcra) => (gcra.compute_status(0, 0).limit, gcra.get_max_permits()),
@@ -45,6 +47,7 @@ impl RemotePolicy {
         };
         Ok(Arc::new(Self {
             members: list_members(policy).map(create_member).collect::<Checked<_>>()?,
+            keys,
         }))
     }
 

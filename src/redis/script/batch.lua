@@ -41,10 +41,10 @@ local function find_rate_state(key_index, legacy_index, policy, preferred_index,
     end
   end
   local state = open_state(key_index, legacy_index, policy)
-  for _, source_index in ipairs({ ... }) do
+  for rank, source_index in ipairs({ ... }) do
     if source_index > 0 and not state.exists and not state.is_foreign then
       local source = open_state(source_index, 0, policy)
-      if source.exists and algorithm.has_period(source, policy) then
+      if source.exists and algorithm.has_period(source, policy, rank == 1) then
         state = algorithm.copy_state(state, source)
         states[key_index] = state ~= source and state or nil
       end
@@ -53,7 +53,7 @@ local function find_rate_state(key_index, legacy_index, policy, preferred_index,
   return state
 end
 
-local replies, reply_count = { '' }, 1
+local replies, reply_count, has_refunded = { '' }, 1, false
 local member_states, member_permits, member_waits, member_flags = {}, {}, {}, {}
 local calls, offset = ARGV[2], 1
 local calls_length = #calls
@@ -115,6 +115,10 @@ while offset <= calls_length and window.scanned_count < MAX_SCANNED_COUNT do
       end
       is_granted = is_granted and is_admitted
     elseif operation == REFUND then
+      if record_index > 0 and not has_refunded then
+        -- A script that fails keeps its writes, and a refund must not be repeated.
+        has_refunded = call('SET', KEYS[record_index], pack('<d', sequence), 'PX', format('%d', record_ttl))
+      end
       if state.exists and granted_at >= state.created_at then
         -- The caller has decoded the receipt under its own policy.
         algorithm.refund_charge(state, permits, granted, due, granted_at, state.policy == policy and receipt or math.huge)

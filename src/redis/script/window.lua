@@ -122,12 +122,10 @@ local function count_expired(state, expired_due)
   return is_partial and permits + find_batch(state, expired_due + 1) - count or permits
 end
 
--- A key that was last charged under a shorter period expires too early for this one.
-function window.has_period(state, policy)
-  if state.is_dirty then
-    return state.policy.period >= policy.period
-  end
-  return state.expires_at >= state.due + policy.period
+-- The period is not stored, but the key expires that long after its newest batch, or later.
+function window.has_period(state, policy, is_likely)
+  local period = state.is_dirty and state.policy.period or state.expires_at - state.due
+  return period >= policy.period and (is_likely or period < 2 * policy.period)
 end
 
 -- A list that is too long to copy is used where it is, until it has shrunk.

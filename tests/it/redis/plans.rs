@@ -72,6 +72,67 @@ async fn edited_rate_list_keeps_longest_rate_state() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn added_rate_starts_unused_and_others_keep_their_state() {
+    let node = Node::start_node("").await;
+    for policy in ["token-bucket", "sliding-window", "fixed-window"] {
+        for backend in list_backends(&node) {
+            let settings = |rates| format!("policy='{policy}', rate={rates}");
+            let rules = create_rules(&backend, &settings("'10/1000h'"));
+            start_request(&rules, "a").await.unwrap();
+            for (rates, key, expected) in [
+                ("['10/1000h', '20/9000h']", "a", 9),
+                ("['10/1000h', '20/9000h']", "b", 10),
+                ("['40/100h', '20/9000h']", "a", 11),
+                ("['40/100h', '99/50000h', '20/9000h']", "b", 10),
+                ("'40/100h'", "a", 25),
+                ("'40/100h'", "a", 4),
+            ] {
+                rules.reload_config(parse_config(&backend, &settings(rates))).unwrap();
+                assert_eq!(
+                    count_granted(&rules, key).await,
+                    expected,
+                    "{policy} {rates} {backend}"
+                );
+            }
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn rate_added_in_rolling_deploy_holds_on_new_replicas() {
+    let node = Node::start_node("").await;
+    let [_, backend] = list_backends(&node);
+    let [old, new] = ["'9/20ms'", "['9/20ms', '5/day']"]
+        .map(|rates| create_rules(&backend, &format!("policy='sliding-window', rate={rates}")));
+    let mut granted_count = 0;
+    for _ in 0..13 {
+        start_request(&old, "a").await.unwrap();
+        granted_count += usize::from(start_request(&new, "a").await.is_some());
+        tokio::time::sleep(millis(25)).await;
+    }
+    assert_eq!(granted_count, 5);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn reload_of_timeout_keeps_state_during_outage() {
+    let mut node = Node::start_node("").await;
+    let [_, backend] = list_backends(&node);
+    let rules = create_rules(&backend, "rate='5/h'");
+    start_request(&rules, "a").await.unwrap();
+    node.kill_process();
+    assert_eq!(count_granted(&rules, "a").await, 4);
+    rules.reload_config(parse_config(&backend.replace("10s", "9s"), "rate='5/h'")).unwrap();
+    assert_eq!(count_granted(&rules, "a").await, 0);
+    rules
+        .reload_config(parse_config(&(backend + "redis_fallback='grant-all'\n"), "rate='5/h'"))
+        .unwrap();
+    assert_eq!(count_granted(&rules, "a").await, 25);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn override_applies_to_address_and_after_reset() {
     let node = Node::start_node("").await;
     for backend in list_backends(&node) {

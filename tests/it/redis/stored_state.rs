@@ -285,3 +285,52 @@ async fn large_set_of_format_1_keeps_its_permits() {
     let wait = limiter.try_acquire_n("k", 30_000).await.unwrap_err().retry_after().unwrap();
     assert!((1_080..=1_103).contains(&wait.as_secs()), "{wait:?}");
 }
+
+fn pack_format_2(numbers: &[f64]) -> Vec<u8> {
+    [&[2], &pack_format_1(numbers)[1..]].concat()
+}
+
+/// Release 0.2 kept the rates of a list under their positions, from the longest period down.
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn format_2_rates_open_from_their_positions() {
+    let node = Node::start_node("").await;
+    let now = node.run_command::<Vec<f64>>("TIME")[0] * 1e6;
+    // For 20/day and 10/h: the period, and the permits that are used.
+    for (policy, used_permits) in ["token-bucket", "sliding-window"]
+        .into_iter()
+        .flat_map(|policy| [(policy, [17.0, 1.0]), (policy, [1.0, 7.0])])
+    {
+        node.run_command::<()>("FLUSHALL");
+        let rates = [
+            ("atomic-limiter:n:_:all", 20.0, 8.64e10),
+            ("{atomic-limiter:n:_:all}:r1", 10.0, 3.6e9),
+        ];
+        for ((key, count, period), used) in rates.into_iter().zip(used_permits) {
+            let (interval, end) = (period / count, now + period);
+            let (command, letter, value) = match policy {
+                "token-bucket" => {
+                    ("SET", "b", &[now, used * interval, 1.0, interval, period, 0.0, now, end][..])
+                }
+                _ => ("RPUSH", "w", &[now, used, used, now, 0.0, now, end][..]),
+            };
+            redis::cmd(command)
+                .arg(key.replace('_', letter))
+                .arg(pack_format_2(value))
+                .exec(&mut node.create_client())
+                .unwrap();
+        }
+        let create_rules = |rates| {
+            create_rule_set(
+                &node.get_url(),
+                &format!("rule=[{{name='n', path='/**', policy='{policy}', rate={rates}}}]"),
+            )
+        };
+        assert_eq!(count_requests(&create_rules("['10/h', '20/day']"), 1).await, 1);
+        assert_eq!(
+            count_requests(&create_rules("['10/h', '20/day', '4/1000h']"), 9).await,
+            2,
+            "{policy}"
+        );
+    }
+}

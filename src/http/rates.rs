@@ -1,0 +1,88 @@
+//! Which state each rate of a rule has. It follows the rate's period, through reloads and across plans.
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::backend::Keyed;
+use crate::AnyPolicy;
+#[cfg(feature = "redis")]
+use crate::redis::{backend::RedisBackend, keys::KIND_LETTERS};
+use crate::sync::lock_mutex;
+
+/// Past this many periods in one rule's plans, further ones share a state by their position.
+const MAX_PERIOD_COUNT: usize = 32;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct RateId {
+    pub period: u64,
+    /// How many of the plan's rates have this period and a lower count.
+    pub rank: usize,
+}
+
+impl RateId {
+    pub fn list_ids(policies: &[AnyPolicy]) -> Vec<Self> {
+        let rates = policies.iter().map(AnyPolicy::get_rate).zip(0..);
+        let create_id = |(rate, index): (crate::Rate, usize)| {
+            let is_lower = |(other, other_index): &(crate::Rate, usize)| {
+                other.period == rate.period && (other.count, *other_index) < (rate.count, index)
+            };
+            Self { period: rate.period, rank: rates.clone().filter(is_lower).count() }
+        };
+        rates.clone().map(create_id).collect()
+    }
+}
+
+/// The limits for one rate.
+#[derive(Default)]
+pub(super) struct RateState {
+    pub local: OnceLock<Box<Keyed>>,
+    /// For each kind of state.
+    #[cfg(feature = "redis")]
+    pub remote: [OnceLock<Arc<RedisBackend>>; KIND_LETTERS.len()],
+}
+
+pub(super) struct RuleRates {
+    /// Whether the rule has one rate of its own. That state is the first, and every plan of one rate uses it.
+    pub is_single: bool,
+    states: Mutex<Vec<(RateId, Arc<RateState>)>>,
+}
+
+impl RuleRates {
+    /// The states of the rule's `own` rates, and of its `previous` plans if it `has_plans`.
+    pub fn new(own: &[AnyPolicy], has_plans: bool, previous: Option<&Self>) -> Self {
+        let (mut spare, is_single) =
+            (previous.map(Self::collect_states).unwrap_or_default(), own.len() == 1);
+        let take_state = |id| {
+            let index = spare.iter().position(|(spare_id, _)| *spare_id == id);
+            let index = if is_single && previous.is_some_and(|previous| previous.is_single) {
+                Some(0)
+            } else {
+                index
+            };
+            (id, index.map(|index| spare.remove(index).1).unwrap_or_default())
+        };
+        let mut states: Vec<_> = RateId::list_ids(own).into_iter().map(take_state).collect();
+        spare.retain(|(id, _)| has_plans && states.iter().all(|(own_id, _)| own_id != id));
+        states.extend(spare);
+        Self { is_single, states: Mutex::new(states) }
+    }
+
+    pub fn collect_states(&self) -> Vec<(RateId, Arc<RateState>)> {
+        lock_mutex(&self.states).clone()
+    }
+
+    /// The state for the rate at `position` in its plan.
+    pub fn open_state(&self, id: RateId, position: usize, is_single: bool) -> Arc<RateState> {
+        let mut states = lock_mutex(&self.states);
+        let find_index = |id| states.iter().position(|(known_id, _)| *known_id == id);
+        let id = match find_index(id) {
+            _ if is_single && self.is_single => states[0].0,
+            None if states.len() >= MAX_PERIOD_COUNT => RateId { period: 0, rank: position },
+            _ => id,
+        };
+        let index = find_index(id).unwrap_or_else(|| {
+            states.push((id, Arc::default()));
+            states.len() - 1
+        });
+        Arc::clone(&states[index].1)
+    }
+}

@@ -1,0 +1,161 @@
+//! A rule on Redis: its keys, and its limit for each rate and kind of state.
+//!
+//! A plan of one rate has the rule's *plain* key, so a change of its period keeps the state. In a list, each
+//! rate has a key for its period, which starts as a copy of the plain one if that has the period.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use super::backend::{ClientKey, MAX_RATE_COUNT, PlanMember};
+use super::compile::CompiledRule;
+use super::rates::{RateId, RateState, RuleRates};
+use super::rule::Rule;
+use super::validation::normalize_path;
+use crate::error::Checked;
+use crate::rate::SECOND;
+use crate::redis::Server;
+use crate::redis::backend::{BackendOptions, RedisBackend, RemoteKey};
+use crate::redis::keys::{KeyNaming, RateKeys, compute_digest, get_kind_index};
+use crate::redis::policy::RemotePolicy;
+use crate::sync::lock_mutex;
+use crate::{AnyPolicy, FixedWindow, Rate, SlidingWindow, TokenBucket};
+
+pub(super) struct RemoteRule {
+    naming: KeyNaming,
+    /// A reload can change them.
+    settings: Mutex<(Server, BackendOptions)>,
+    /// Decisions that the fallback has made, for any of the rule's rates.
+    pub fallback_count: Arc<AtomicU64>,
+}
+
+fn format_period_suffix(RateId { period, rank }: RateId) -> String {
+    if rank == 0 { format!("p{period}") } else { format!("p{period}-{rank}") }
+}
+
+/// Release 0.2 kept a list's states by their position, from the longest period down.
+fn format_position_suffix(position: usize) -> String {
+    if position == 0 { String::new() } else { format!("r{position}") }
+}
+
+pub(super) fn create_policy(
+    policy: AnyPolicy,
+    id: RateId,
+    position: usize,
+    is_single: bool,
+) -> Checked<Arc<RemotePolicy>> {
+    let keys = match is_single {
+        true => RateKeys { preferred: Some(format_period_suffix(id)), ..RateKeys::default() },
+        false => RateKeys {
+            own: format_period_suffix(id),
+            preferred: None,
+            sources: [Some(format_position_suffix(position)), (position > 0).then(String::new)],
+            skips_legacy_key: position > 0,
+        },
+    };
+    RemotePolicy::with_keys(policy, keys)
+}
+
+impl RemoteRule {
+    pub fn new(server: Server, rule: &Rule, name: &str, identity: &str) -> Self {
+        let naming = match rule.name {
+            Some(_) => KeyNaming { name: name.into(), suffix: String::new(), legacy_name: None },
+            // Format 1 numbered the unnamed rules on one path by their position.
+            None => KeyNaming {
+                name: rule.paths.iter().map(|path| normalize_path(path)).min().unwrap_or_default(),
+                suffix: compute_digest(identity.as_bytes())[..16].into(),
+                legacy_name: Some(name.into()),
+            },
+        };
+        Self {
+            naming,
+            settings: Mutex::new((server, BackendOptions::default())),
+            fallback_count: Arc::default(),
+        }
+    }
+
+    fn open_backend<'a>(
+        &self,
+        state: &'a RateState,
+        policy: &Arc<RemotePolicy>,
+    ) -> &'a Arc<RedisBackend> {
+        state.remote[get_kind_index(&policy.members[0].policy)].get_or_init(|| {
+            let (server, options) = lock_mutex(&self.settings).clone();
+            let fallback_count = Arc::clone(&self.fallback_count);
+            let backend =
+                RedisBackend::new(server.clone(), &self.naming, Arc::clone(policy), fallback_count);
+            backend.apply_settings(&server, options);
+            backend
+        })
+    }
+
+    /// Makes the rule's own rates the defaults, for queued and unsettled requests too.
+    pub fn apply_settings(&self, rule: &CompiledRule, server: &Server) {
+        let options =
+            BackendOptions { max_keys: rule.source.max_keys, prefetches: rule.source.prefetches };
+        *lock_mutex(&self.settings) = (server.clone(), options);
+        for PlanMember { state, remote, .. } in rule.plan.iter() {
+            if let Some(policy) = remote {
+                self.open_backend(state, policy).replace_default_policy(Arc::clone(policy));
+            }
+        }
+        collect_backends(&rule.rates)
+            .iter()
+            .for_each(|backend| backend.apply_settings(server, options));
+    }
+
+    /// `is_default` is whether the member's policy is the rule's own.
+    pub fn select_key(
+        &self,
+        member: &PlanMember,
+        is_default: bool,
+        key: &ClientKey,
+    ) -> Option<RemoteKey> {
+        let policy = member.remote.as_ref()?;
+        let selected = select_client(self.open_backend(&member.state, policy), key)?;
+        Some(RemoteKey { supplied_policy: (!is_default).then(|| Arc::clone(policy)), ..selected })
+    }
+
+    /// The client under every algorithm, and every period that is known here or is common, since
+    /// any replica may have given it any plan.
+    pub fn collect_keys(&self, rates: &RuleRates, key: &ClientKey) -> Vec<RemoteKey> {
+        let (states, rate) = (rates.collect_states(), Rate::per_second(1));
+        let periods = [1, 60, 3_600, 86_400, 604_800].map(|seconds| seconds * SECOND).into_iter();
+        #[cfg(feature = "calendar")]
+        let periods = periods.chain([FixedWindow::per_month(1).get_rate().period]);
+        let common = periods.map(|period| format_period_suffix(RateId { period, rank: 0 }));
+        let common = common.chain((0..MAX_RATE_COUNT).map(format_position_suffix));
+        let known = states.iter().map(|(id, state)| (format_period_suffix(*id), state));
+        let mut keys = Vec::new();
+        for (own, state) in known.chain(common.map(|suffix| (suffix, &states[0].1))) {
+            let policies: [AnyPolicy; 3] = [
+                TokenBucket::new(rate).into(),
+                SlidingWindow::new(rate).into(),
+                FixedWindow::new(rate).into(),
+            ];
+            keys.extend(policies.into_iter().filter_map(|policy| {
+                let keys = RateKeys { own: own.clone(), ..RateKeys::default() };
+                let policy = RemotePolicy::with_keys(policy, keys).ok()?;
+                let selected = select_client(self.open_backend(state, &policy), key)?;
+                Some(RemoteKey { supplied_policy: Some(policy), ..selected })
+            }));
+        }
+        keys
+    }
+
+    #[cfg(feature = "metrics")]
+    pub fn is_degraded(&self) -> bool {
+        lock_mutex(&self.settings).0.is_degraded()
+    }
+}
+
+pub(super) fn collect_backends(rates: &RuleRates) -> Vec<Arc<RedisBackend>> {
+    let states = rates.collect_states();
+    states.iter().flat_map(|(_, state)| &state.remote).filter_map(OnceLock::get).cloned().collect()
+}
+
+fn select_client(backend: &Arc<RedisBackend>, key: &ClientKey) -> Option<RemoteKey> {
+    Some(RemoteKey::new(
+        backend,
+        backend.create_base_key(key.remote.as_ref()?.as_bytes())[..].into(),
+    ))
+}
