@@ -380,6 +380,7 @@ fn reserve_local_members(
 mod remote {
     use super::{MemberCharge, MemberGrants, wait_for_members};
     use crate::algorithm::Request;
+    use crate::limiter::limit::Limit;
     use crate::outcome::{Denied, Grant};
     use crate::redis::reservation::{CancellableReservation, KeyCalls};
     use crate::wait::QueueStore;
@@ -437,9 +438,7 @@ mod remote {
             grants
                 .into_iter()
                 .zip(&keys)
-                .map(|(grant, key)| {
-                    (grant, Some(key.start_call(0).get_cached_quota(key.read_time())))
-                })
+                .map(|(grant, key)| (grant, Some(key.get_quota())))
                 .collect(),
             delay,
         ))

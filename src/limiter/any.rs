@@ -13,7 +13,22 @@ use super::waiting::acquire_erased;
 use crate::outcome::{Denied, Grant, NEVER, ServerStatus, Status, to_nanos};
 use crate::wait::TimedStore;
 
-/// A [`Limiter`](crate::Limiter) or an owned key handle, whatever its policy and clock: what a
+/// Returns the result of a method of the key on Redis, if the limiter is one.
+macro_rules! return_if_remote {
+    ($limiter:expr, |$key:ident| $call:expr) => {
+        #[cfg(feature = "redis")]
+        if let Some($key) = get_remote_key($limiter) {
+            return Box::pin($call).await;
+        }
+    };
+}
+
+#[cfg(feature = "redis")]
+fn get_remote_key(limiter: &AnyLimiter) -> Option<&crate::redis::backend::RemoteKey> {
+    get_limit(limiter).as_remote_key()
+}
+
+/// A [`Limiter`](crate::Limiter), an owned key handle or a key on Redis, whatever its policy and clock: what a
 /// library takes to accept any rate limiter. Clones share the limit.
 ///
 /// Its methods are those of `Limiter`, all async so that they need not assume where the state is.
@@ -56,7 +71,11 @@ impl AnyLimiter {
     /// # Errors
     /// As [`Limiter::try_acquire_n`](crate::Limiter::try_acquire_n).
     pub async fn try_acquire_n(&self, n: u64) -> Result<Grant, Denied> {
-        get_limit(self).try_acquire_now(n, None)
+        let decision = get_limit(self).try_acquire_now(n, None);
+        if decision.is_err() {
+            return_if_remote!(self, |key| key.clone().reserve_permits(n, 0));
+        }
+        decision
     }
 
     /// Waits for `n` permits, in turn with the other waiters.
@@ -88,11 +107,13 @@ impl AnyLimiter {
 
     /// How much of the limit is left. Takes nothing.
     pub async fn get_status(&self) -> Status {
+        return_if_remote!(self, |key| async { key.load_quota().await.to_status() });
         get_limit(self).get_quota().to_status()
     }
 
     /// As [`Limiter::settle_grant`](crate::Limiter::settle_grant).
     pub async fn settle_grant(&self, grant: Grant, actual_permits: u64) {
+        return_if_remote!(self, |key| key.settle_grant(&grant, actual_permits));
         settle_grant(get_limit(self), &grant, actual_permits);
     }
 
@@ -103,21 +124,26 @@ impl AnyLimiter {
 
     /// As [`Limiter::charge_permits`](crate::Limiter::charge_permits).
     pub async fn charge_permits(&self, n: u64) {
+        return_if_remote!(self, |key| key.settle_grant(&key.create_empty_grant(), n));
         charge_permits(get_limit(self), None, n);
     }
 
     /// As [`Limiter::pause_grants`](crate::Limiter::pause_grants).
     pub async fn pause_grants(&self, duration: Duration) {
+        return_if_remote!(self, |key| key.pause_grants(to_nanos(duration)));
         pause_grants(get_limit(self), to_nanos(duration));
     }
 
     /// As [`Limiter::apply_server_status`](crate::Limiter::apply_server_status).
     pub async fn apply_server_status(&self, grant: &Grant, status: impl Into<ServerStatus>) {
-        apply_server_status(get_limit(self), grant, status.into());
+        let status = status.into();
+        return_if_remote!(self, |key| key.apply_server_status(grant, status));
+        apply_server_status(get_limit(self), grant, status);
     }
 
     /// As [`Limiter::reset`](crate::Limiter::reset).
     pub async fn reset(&self) {
+        return_if_remote!(self, |key| async { _ = key.reset_key().await });
         reset_limit(get_limit(self));
     }
 }

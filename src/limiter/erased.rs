@@ -12,7 +12,8 @@ use crate::wait::TimedStore;
 pub struct Seal(pub(crate) ());
 
 /// A [`Limiter`] or a key's handle on any clock, or a reference, `Box` or `Arc` of one. It is what
-/// [`try_acquire_all`](crate::try_acquire_all) and blocking I/O need. The trait is sealed.
+/// [`try_acquire_all`](crate::try_acquire_all) and blocking I/O need. A key on Redis is one too, for
+/// which they block the thread until the server replies. The trait is sealed.
 ///
 /// ```
 /// use atomic_limiter::{Limiter, Rate, SyncRateLimiter, TokenBucket, try_acquire_all};
@@ -97,7 +98,7 @@ macro_rules! forward_rate_limiter {
         }
     )*};
 }
-pub(super) use forward_rate_limiter;
+pub(crate) use forward_rate_limiter;
 
 forward_rate_limiter! {
     [L: SyncRateLimiter + ?Sized] [L: RateLimiter + ?Sized] &L, |self| **self;

@@ -1,4 +1,4 @@
-//! What every front end needs of an in-process limit, and the operations that are built on that.
+//! What every front end needs of a limit, and the operations that are built on that.
 
 use core::cell::Cell;
 
@@ -11,7 +11,8 @@ use crate::store::{Adjustment, LockMode, Probe};
 #[cfg(feature = "std")]
 use crate::wait::{QueueStore, queue::run_refund_with_waiters, queue::run_with_suspended_queue};
 
-/// A [`Limiter`](crate::Limiter), or one key of a keyed one.
+/// A [`Limiter`](crate::Limiter), or one key of a keyed one. No method waits for Redis, so a key there
+/// refuses what it cannot decide in this process, and its adjustments are only queued.
 pub trait Limit: QueueStore {
     /// The fast path: one inlined attempt, and then the general path. A grant may be made `as_of`
     /// a probe's timestamp.
@@ -38,6 +39,12 @@ pub trait Limit: QueueStore {
     /// Tells keys with one hash apart.
     fn compute_key_id(&self) -> u64 {
         0
+    }
+
+    #[cfg(feature = "redis")]
+    #[inline(always)]
+    fn as_remote_key(&self) -> Option<&crate::redis::backend::RemoteKey> {
+        None
     }
 }
 

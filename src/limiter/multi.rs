@@ -1,5 +1,8 @@
 //! Several limiters, each with its own cost.
 
+#[cfg(feature = "redis")]
+mod remote;
+
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::future::poll_fn;
@@ -169,6 +172,13 @@ fn can_bypass_queues(requests: &[(impl SyncRateLimiter, u64)]) -> bool {
 
 /// Waits for limiters that may repeat.
 async fn wait_for_all(requests: &[(impl RateLimiter, u64)]) -> Result<Vec<Grant>, Denied> {
+    #[cfg(feature = "redis")]
+    if remote::has_remote_key(requests)
+        && can_bypass_queues(requests)
+        && let Ok(grants) = Box::pin(remote::try_acquire_mixed(requests)).await
+    {
+        return Ok(grants);
+    }
     let create_charges = || {
         let mut charges: Vec<_> = requests.iter().map(Charge::new).collect();
         merge_charges(requests, &mut charges);
@@ -188,6 +198,7 @@ async fn wait_for_all(requests: &[(impl RateLimiter, u64)]) -> Result<Vec<Grant>
 /// Takes permits from several limiters, each with its own cost: from all of them, or from none.
 ///
 /// The grants are in the order of `requests`. A limiter that appears twice is charged the sum.
+/// With a key on Redis, it blocks the thread until the server replies.
 ///
 /// ```
 /// use atomic_limiter::{Limiter, Rate, SlidingWindow, TokenBucket, try_acquire_all};
@@ -207,7 +218,15 @@ async fn wait_for_all(requests: &[(impl RateLimiter, u64)]) -> Result<Vec<Grant>
 pub fn try_acquire_all<const N: usize>(
     requests: [(&dyn SyncRateLimiter, u64); N],
 ) -> Result<[Grant; N], Denied> {
-    try_acquire_array(requests.map(|(limiter, permits)| (get_limit(limiter), permits)))
+    let requests = requests.map(|(limiter, permits)| (get_limit(limiter), permits));
+    let decision = try_acquire_array(requests);
+    #[cfg(feature = "redis")]
+    if decision.is_err() && remote::has_remote_key(&requests) {
+        return Ok(remote::block_for_mixed(requests.into())?
+            .try_into()
+            .expect("each request has a grant"));
+    }
+    decision
 }
 
 #[inline(always)]
@@ -287,8 +306,16 @@ pub fn try_acquire_all_iter<L: SyncRateLimiter>(
     requests: impl IntoIterator<Item = (L, u64)>,
 ) -> Result<Vec<Grant>, Denied> {
     let requests: Vec<_> = requests.into_iter().collect();
+    #[cfg(feature = "redis")]
+    if remote::has_remote_key(&requests) {
+        return remote::block_for_mixed(requests);
+    }
+    try_acquire_slice(&requests)
+}
+
+fn try_acquire_slice(requests: &[(impl SyncRateLimiter, u64)]) -> Result<Vec<Grant>, Denied> {
     let mut charges: Vec<_> = requests.iter().map(Charge::new).collect();
-    try_acquire_charges(&requests, &mut charges).map(|()| collect_grants(charges))
+    try_acquire_charges(requests, &mut charges).map(|()| collect_grants(charges))
 }
 
 /// As [`acquire_all`], for a number of limiters that is known only at run time.
@@ -311,8 +338,7 @@ pub fn acquire_all_iter<L: RateLimiter, I: IntoIterator<Item = (L, u64)>>(
     async move {
         poll_fn(poll_budget).await;
         if can_bypass_queues(&requests)
-            && let Ok(grants) =
-                try_acquire_all_iter(requests.iter().map(|(limiter, n)| (limiter, *n)))
+            && let Ok(grants) = try_acquire_slice(&requests)
         {
             return Ok(grants);
         }

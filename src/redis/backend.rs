@@ -8,7 +8,7 @@ use arc_swap::ArcSwap;
 use futures_util::future::join_all;
 
 use super::cache::StateCache;
-use super::call::KeyCall;
+use super::call::{KeyCall, NO_STATUS};
 use super::error::ConnectionError;
 use super::fallback::FallbackCell;
 use super::keys::{KeyBytes, KeyNaming, append_text, create_key_prefix};
@@ -47,6 +47,8 @@ pub struct RedisBackend {
     /// `usize::MAX` for no cap.
     max_keys: AtomicUsize,
     pub(super) prefetches: AtomicBool,
+    /// Whether any key follows a server's status, so that calls must include that.
+    pub(super) is_following: AtomicBool,
     /// Ties a grant to this limiter and its key.
     pub(super) hasher: KeyHasher,
     pub(super) loss_events: Limiter<TokenBucket>,
@@ -78,6 +80,7 @@ impl RedisBackend {
             fallback: FallbackCell::default(),
             max_keys: AtomicUsize::new(usize::MAX),
             prefetches: AtomicBool::new(false),
+            is_following: AtomicBool::new(false),
             hasher: KeyHasher::default(),
             loss_events: Limiter::new(TokenBucket::new(Rate::per_minute(1))),
         })
@@ -189,7 +192,8 @@ impl RemoteKey {
     pub fn into_call(self, permits: u64) -> KeyCall {
         let Self { backend, supplied_policy, base } = self;
         let policy = supplied_policy.unwrap_or_else(|| backend.default_policy.load_full());
-        KeyCall { backend, policy, base, permits }
+        let server_status = backend.is_following.load(Relaxed).then_some(NO_STATUS);
+        KeyCall { backend, policy, base, permits, server_status }
     }
 
     /// The grant of no permits. It has not asked the server for the time, so no reset voids it.

@@ -2,6 +2,7 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
@@ -10,10 +11,12 @@ use super::cache::{CachedDenial, KeyState, MemberState};
 use super::driver::spawn_task;
 use super::keys::{OtherKeys, create_member_key};
 use super::policy::{RemoteMember, RemotePolicy};
-use super::script::{MAX_MICROS, MemberCall, MemberReply, Operation, Reply, ScriptKind};
+use super::script::{
+    MAX_MICROS, MemberCall, MemberReply, Operation, Reply, ScriptKind, ScriptPolicy,
+};
 use crate::algorithm::sliding_log::receipt::{pack_postponement, unpack_postponement};
 use crate::algorithm::{Algorithm, Burst, QuotaStatus, ReadyTime};
-use crate::outcome::{Grant, NEVER, RECEIPT_BITS, unpack_member_receipt};
+use crate::outcome::{Grant, NEVER, RECEIPT_BITS, ServerStatus, unpack_member_receipt};
 use crate::rate::SECOND;
 use crate::store::MAX_MEMBERS;
 
@@ -33,7 +36,16 @@ pub struct KeyCall {
     pub policy: Arc<RemotePolicy>,
     pub base: Arc<[u8]>,
     pub permits: u64,
+    /// Set if the call has a last member for a server's status. Only `ApplyStatus` reads the value.
+    pub server_status: Option<ServerStatus>,
 }
+
+pub const NO_STATUS: ServerStatus = ServerStatus {
+    limit: 0,
+    remaining: 0,
+    reset_after: std::time::Duration::ZERO,
+    is_refilling: false,
+};
 
 fn add_micros(start: u64, micros: u64) -> u64 {
     start.saturating_add(micros.saturating_mul(1_000))
@@ -60,6 +72,16 @@ impl KeyCall {
             (std::array::from_fn(get_member), state.paused_until)
         };
         self.backend.cache.with_state(&self.base, copy_state).unwrap_or_default()
+    }
+
+    pub fn get_member_count(&self) -> usize {
+        self.policy.members.len() + usize::from(self.server_status.is_some())
+    }
+
+    /// Makes this call and all later ones include the server's status.
+    pub fn start_following(&mut self) {
+        self.backend.is_following.store(true, Relaxed);
+        self.server_status = Some(NO_STATUS);
     }
 
     pub fn clear_denial(&self) {
@@ -131,6 +153,20 @@ impl KeyCall {
             }
             None => cache.with_state(&self.base, &mut read_state).unwrap_or(false),
         };
+        if let Some(status) = self
+            .server_status
+            .filter(|_| !matches!(operation, Operation::Pause | Operation::Report))
+        {
+            let key = create_member_key(
+                &self.base,
+                [suffix, "server"],
+                0,
+                &self.policy.members[0].policy,
+            );
+            let member =
+                MemberCall::new(key, ScriptPolicy::from_server_status(status), self.permits);
+            members.push(MemberCall { grant: members[0].grant, ..member });
+        }
         (members, has_report)
     }
 
@@ -225,7 +261,11 @@ impl KeyCall {
             let reset_at = add_micros(now, answer.reset_after);
             QuotaStatus { now, limit: member.limit, remaining: answer.remaining, reset_at }
         });
-        let status = statuses.reduce(QuotaStatus::merge_with).expect("a policy has a member");
+        let mut status = statuses.reduce(QuotaStatus::merge_with).expect("a policy has a member");
+        if let Some(server) = members.get(self.policy.members.len()) {
+            status.remaining = status.remaining.min(server.remaining);
+            status.reset_at = status.reset_at.max(add_micros(now, server.reset_after));
+        }
         status.apply_pause(add_micros(now, get_longest_pause(members)))
     }
 
@@ -240,8 +280,15 @@ impl KeyCall {
                         pack_postponement(answer.reset_after.saturating_sub(own_expiry) * 1_000)
                             >> (RECEIPT_BITS - bits)
                     }
-                    _ => ((answer.receipt / member.script.get_receipt_unit(bits)) as u32)
-                        .min((1 << bits) - 1),
+                    kind => {
+                        let used_permits = member.limit.saturating_sub(answer.remaining) as f64;
+                        let value = if kind == ScriptKind::FixedWindow {
+                            used_permits
+                        } else {
+                            answer.receipt
+                        };
+                        ((value / member.script.get_receipt_unit(bits)) as u32).min((1 << bits) - 1)
+                    }
                 };
                 receipt << (bits * index as u32)
             });

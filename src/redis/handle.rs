@@ -6,11 +6,15 @@ use super::RedisPolicy;
 use super::backend::RemoteKey;
 use super::policy::RemotePolicy;
 use crate::error::ConfigError;
-use crate::outcome::{Denied, Grant, Status, to_nanos};
-use crate::wait::waiter::wait_for_grant;
+use crate::limiter::erased::{RateLimiter, Seal, SyncRateLimiter, forward_rate_limiter};
+use crate::limiter::limit::Limit;
+use crate::limiter::waiting::acquire_erased;
+use crate::outcome::{Denied, Grant, ServerStatus, Status, to_nanos};
+use crate::wait::TimedStore;
 
 /// One key of a [`RedisLimiter`](super::RedisLimiter), with the methods of a
-/// [`Limiter`](crate::Limiter) as async calls.
+/// [`Limiter`](crate::Limiter) as async calls. [`AnyLimiter`](crate::AnyLimiter),
+/// [`acquire_all`](crate::acquire_all) and the [adapters](crate::adapter) accept it.
 ///
 /// ```no_run
 /// use atomic_limiter::redis::{RedisLimiter, Server};
@@ -106,7 +110,7 @@ impl<P: RedisPolicy> RedisKeyHandle<P> {
     /// # Errors
     /// As [`Limiter::acquire_timeout`](crate::Limiter::acquire_timeout).
     pub async fn acquire_timeout(&self, n: u64, timeout: Duration) -> Result<Grant, Denied> {
-        wait_for_grant(&self.key, n, to_nanos(timeout)).await
+        acquire_erased(&self.key, n, to_nanos(timeout)).await
     }
 
     /// How many single requests would pass now. Takes nothing. [`RedisKeyHandle`] has an example.
@@ -139,7 +143,14 @@ impl<P: RedisPolicy> RedisKeyHandle<P> {
     pub async fn pause_grants(&self, duration: Duration) {
         self.key.pause_grants(to_nanos(duration)).await;
     }
+
+    /// As [`Limiter::apply_server_status`](crate::Limiter::apply_server_status), for every process.
+    pub async fn apply_server_status(&self, grant: &Grant, status: impl Into<ServerStatus>) {
+        self.key.apply_server_status(grant, status.into()).await;
+    }
 }
+
+forward_rate_limiter!([P] [P: RedisPolicy] RedisKeyHandle<P>, |self| self.key;);
 
 // The key is left out, since it may be a secret.
 impl<P> fmt::Debug for RedisKeyHandle<P> {

@@ -2,11 +2,13 @@
 //! before they return, and finish whether or not their future is polled.
 
 use std::future::poll_fn;
+use std::sync::atomic::Ordering::Relaxed;
 
+use futures_util::future::OptionFuture;
 use smallvec::smallvec;
 
 use super::backend::RemoteKey;
-use super::call::KeyCall;
+use super::call::{KeyCall, NO_STATUS};
 use super::driver::spawn_task;
 use super::keys::compute_slot;
 use super::queued::CallOutcome;
@@ -16,8 +18,10 @@ use super::script::{Call, MAX_MICROS, Operation};
 use super::server::Fallback;
 use crate::algorithm::{Algorithm, QuotaStatus, Request};
 use crate::clock::{Clock, DefaultClock};
-use crate::limiter::limit::{Limit, charge_permits, pause_grants, settle_grant};
-use crate::outcome::{Denied, Grant};
+use crate::limiter::limit::{
+    Limit, apply_server_status, charge_permits, pause_grants, settle_grant,
+};
+use crate::outcome::{Denied, Grant, ServerStatus};
 use crate::wait::QueueStore;
 use crate::wait::queue::Suspension;
 use crate::wait::waiter::poll_budget;
@@ -72,6 +76,7 @@ fn run_operation<F: FnOnce(&dyn Limit) -> Change + Send + 'static>(
         let (outcome, now) = (receiver.wait_for_outcome().await, DefaultClock.now_nanos());
         match outcome {
             CallOutcome::Replied(reply) => {
+                call.backend.is_following.fetch_or(reply.needs_server_member(), Relaxed);
                 call.open_state(now, |state| {
                     call.record_reply(state, &reply, &reply.members, requested_at, now)
                 });
@@ -110,11 +115,7 @@ pub fn settle_charge(
             (settle_grant(limit, grant, actual_permits), Change::Adjusted(overrun))
         });
     }
-    async move {
-        if let Some(remote) = remote {
-            remote.await;
-        }
-    }
+    async move { _ = OptionFuture::from(remote).await }
 }
 
 impl RemoteKey {
@@ -133,7 +134,14 @@ impl RemoteKey {
         if needs_legacy_read(&call) {
             read_legacy_state(&call).await;
         }
-        run_operation(call, (Operation::Status, 0), None, |_| Change::None).await.0
+        let was_following = call.server_status.is_some();
+        let read_status =
+            |call| run_operation(call, (Operation::Status, 0), None, |_| Change::None);
+        let (status, _) = read_status(call).await;
+        match self.backend.is_following.load(Relaxed) && !was_following {
+            true => read_status(self.start_call(1)).await.0,
+            false => status,
+        }
     }
 
     pub fn settle_grant(
@@ -163,6 +171,25 @@ impl RemoteKey {
         async move { _ = pausing.await }
     }
 
+    pub fn apply_server_status(
+        &self,
+        grant: &Grant,
+        status: ServerStatus,
+    ) -> impl Future<Output = ()> + Send + use<> {
+        let (mut call, mut applying) = (self.start_call(0), None);
+        call.start_following();
+        if grant.get_permits() > 0 && call.find_grant_time(grant).is_some() {
+            let _suspension = self.has_waiters().then(|| Suspension::new(self, 0));
+            call.server_status = Some(status);
+            applying = Some(run_operation(call, (Operation::ApplyStatus, 0), Some(grant), |_| {
+                Change::None
+            }));
+        } else if self.backend.fallback.get_store().is_some() {
+            call.update_fallback(|limit| (apply_server_status(limit, grant, status), Change::None));
+        }
+        async move { _ = OptionFuture::from(applying).await }
+    }
+
     /// Returns whether Redis confirmed it.
     pub fn reset_key(&self) -> impl Future<Output = bool> + Send + use<> {
         let _suspension = self.has_waiters().then(|| Suspension::new(self, usize::MAX));
@@ -173,8 +200,9 @@ impl RemoteKey {
         if let Some(store) = self.backend.fallback.get_store() {
             store.reset_key(&self.base);
         }
-        let resetting =
-            run_operation(self.start_call(0), (Operation::Reset, 0), None, |_| Change::None);
+        // The key may have a status that another process has applied.
+        let call = KeyCall { server_status: Some(NO_STATUS), ..self.start_call(0) };
+        let resetting = run_operation(call, (Operation::Reset, 0), None, |_| Change::None);
         async move { resetting.await.1 }
     }
 }

@@ -142,6 +142,9 @@ impl Reservation {
     }
 
     fn apply_outcome(&mut self, indices: &[usize], outcome: CallOutcome) {
+        if matches!(&outcome, CallOutcome::Replied(reply) if reply.needs_server_member()) {
+            return indices.iter().for_each(|index| self.calls[*index].start_following());
+        }
         let (now, mut first_member) = (DefaultClock.now_nanos(), 0);
         for &index in indices {
             let call = &self.calls[index];
@@ -150,7 +153,7 @@ impl Reservation {
                 CallOutcome::Cancelled => Err(Denied { wait: 0 }),
                 CallOutcome::Failed(cause) => self.reserve_in_fallback(call, cause, now),
                 CallOutcome::Replied(reply) => {
-                    let members = &reply.members[first_member..][..call.policy.members.len()];
+                    let members = &reply.members[first_member..][..call.get_member_count()];
                     first_member += members.len();
                     self.apply_reply(call, reply, members, now)
                 }

@@ -282,6 +282,12 @@ pub struct Reply {
     pub members: SmallVec<[MemberReply; 1]>,
 }
 
+impl Reply {
+    pub fn needs_server_member(&self) -> bool {
+        self.members.iter().any(|member| member.needs_server_member)
+    }
+}
+
 pub fn push_numbers(bytes: &mut Vec<u8>, numbers: &[f64]) {
     numbers.iter().for_each(|number| bytes.extend_from_slice(&number.to_le_bytes()));
 }

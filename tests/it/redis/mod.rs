@@ -1,6 +1,7 @@
 mod deployments;
 mod differential;
 mod faults;
+mod fleet;
 mod outages;
 mod plans;
 mod server;
