@@ -372,6 +372,16 @@ impl CompiledRules {
                 }
             }
         }
+        if rule.source.prefetches && !rule.state.is_remote() {
+            return Err("prefetch is for a rule on Redis, and there is no `redis` setting".into());
+        }
+        #[cfg(feature = "redis")]
+        if rule.source.prefetches {
+            let members = rule.overrides.values().chain([&rule.plan]).flat_map(|plan| plan.iter());
+            members
+                .filter_map(|member| member.remote.as_ref())
+                .try_for_each(|policy| policy.check_prefetch())?;
+        }
         Ok(rule)
     }
 

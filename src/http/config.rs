@@ -19,7 +19,7 @@ use crate::error::ConfigError;
 use crate::rate::text::{get_excerpt, normalize_choice, parse_duration};
 
 const RULE_FIELDS: &str = "path, rate, name, key, policy, time_zone, methods, burst, cost, max_wait, max_keys, dry_run, \
-    overrides, match_headers, charge_statuses and settle_cost";
+    overrides, match_headers, charge_statuses, settle_cost and prefetch";
 
 /// A rule set's settings, in any format that serde reads. The [module's page](super) lists them.
 ///
@@ -65,6 +65,7 @@ struct RuleConfig {
     match_headers: Setting,
     charge_statuses: Setting,
     settle_cost: Setting,
+    prefetch: Setting,
     #[serde(flatten)]
     unknown: BTreeMap<String, IgnoredAny>,
 }
@@ -204,6 +205,7 @@ impl RuleConfig {
                 .settle_cost
                 .parse_value("settle_cost", "true or false")?
                 .unwrap_or(false),
+            prefetches: self.prefetch.parse_value("prefetch", "true or false")?.unwrap_or(false),
             ..Rule::from_members(self.path.to_texts("path")?.unwrap_or_default(), policy)
         };
         for (key, setting) in self.overrides.iter_entries("overrides")? {

@@ -186,6 +186,12 @@ impl Rule {
         Self { max_keys: Some(max_keys), ..self }
     }
 
+    /// As [`RedisLimiter::with_prefetch`](crate::redis::RedisLimiter::with_prefetch), for a rule on Redis.
+    #[cfg(feature = "redis")]
+    pub fn with_prefetch(self) -> Self {
+        Self { prefetches: true, ..self }
+    }
+
     /// Logs and counts what the rule would refuse, and lets it pass. [`Rule`] has an example.
     pub fn dry_run(self, dry_run: bool) -> Self {
         Self { dry_run, ..self }

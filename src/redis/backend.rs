@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use arc_swap::ArcSwap;
 use futures_util::future::join_all;
 
-use super::cache::StateCache;
+use super::cache::{KeyState, StateCache};
 use super::call::{KeyCall, NO_STATUS};
 use super::error::ConnectionError;
 use super::fallback::FallbackCell;
@@ -127,9 +127,43 @@ impl RedisBackend {
         if !policy.can_ever_grant(permits) {
             return Some(Err(Denied::FOREVER));
         }
-        self.cache.with_state(base, |state| {
-            state.check_denial(policy, permits, max_wait, DefaultClock.now_nanos()).map(Err)
-        })?
+        let (decision, lot_size) = self.cache.with_state(base, |state| {
+            let now = DefaultClock.now_nanos();
+            if state.stock.is_some()
+                && permits > 0
+                && let Some(grant) = state.take_prefetched(policy, permits, now)
+            {
+                return Some((Ok(grant), self.record_demand(state, policy, permits, now)));
+            }
+            Some((Err(state.check_denial(policy, permits, max_wait, now)?), None))
+        })??;
+        self.start_prefetch(base, policy, lot_size);
+        Some(decision)
+    }
+
+    /// The size of a lot to prefetch after this grant.
+    #[inline]
+    pub(super) fn record_demand(
+        &self,
+        state: &mut KeyState,
+        policy: &RemotePolicy,
+        permits: u64,
+        now: u64,
+    ) -> Option<u64> {
+        self.prefetches.load(Relaxed).then(|| state.record_demand(policy, permits, now))?
+    }
+
+    #[inline]
+    pub(super) fn start_prefetch(
+        self: &Arc<Self>,
+        base: &[u8],
+        policy: &Arc<RemotePolicy>,
+        size: Option<u64>,
+    ) {
+        if let Some(size) = size {
+            let supplied_policy = Some(Arc::clone(policy));
+            RemoteKey { supplied_policy, ..RemoteKey::new(self, base.into()) }.start_prefetch(size);
+        }
     }
 
     /// Queues `call` at once.

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use smallvec::{SmallVec, smallvec};
 
 use super::policy::RemotePolicy;
+use super::prefetch::Stock;
 use super::report::Unreported;
 use crate::KeyHasher;
 use crate::algorithm::Debt;
@@ -43,6 +44,7 @@ pub struct KeyState {
     /// Redis has known the fallback's grants since then.
     pub reported_at: u64,
     pub unreported: Option<Box<Unreported>>,
+    pub stock: Option<Box<Stock>>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -151,6 +153,7 @@ impl StateCache {
             fallback_id: 0,
             reported_at: 0,
             unreported: None,
+            stock: None,
         }))
     }
 

@@ -331,14 +331,9 @@ impl KeyCall {
         let members = self.policy.members.iter().zip(self.get_cached_members().0);
         let mut bursts = members.map(|(member, MemberState { debt, .. })| {
             let (kind, rate) = member.policy.0.describe_burst();
-            let time_left = debt.repaid_at.saturating_sub(now);
-            let used_permits = member
-                .compute_debt(member.limit.saturating_sub(debt.permits), time_left, now)
-                .permits;
-            let remaining =
-                member.limit.saturating_sub(if time_left > 0 { used_permits } else { 0 });
-            let status =
-                QuotaStatus { now, limit: member.limit, remaining, reset_at: now + time_left };
+            let (remaining, reset_at) =
+                (member.estimate_remaining(debt, now), debt.repaid_at.max(now));
+            let status = QuotaStatus { now, limit: member.limit, remaining, reset_at };
             Burst { kind, rate, status }
         });
         std::array::from_fn(|_| bursts.next())
@@ -346,7 +341,19 @@ impl KeyCall {
 
     pub fn get_cached_quota(&self, now: u64) -> QuotaStatus {
         let statuses = self.get_cached_bursts(now).into_iter().flatten().map(|burst| burst.status);
-        statuses.reduce(QuotaStatus::merge_with).expect("a policy has a member")
+        self.add_prefetched(
+            statuses.reduce(QuotaStatus::merge_with).expect("a policy has a member"),
+        )
+    }
+
+    /// Redis counts this process's prefetched permits as used.
+    pub fn add_prefetched(&self, status: QuotaStatus) -> QuotaStatus {
+        let count_permits = |state: &mut KeyState| state.count_prefetched(&self.policy, status.now);
+        let permits = self.backend.cache.with_state(&self.base, count_permits).unwrap_or(0);
+        QuotaStatus {
+            remaining: status.remaining.saturating_add(permits).min(status.limit),
+            ..status
+        }
     }
 
     pub fn get_cached_pause_end(&self) -> u64 {

@@ -1,6 +1,7 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::marker::PhantomData;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -96,6 +97,29 @@ impl<P: RedisPolicy> RedisLimiter<P> {
             Arc::default(),
         );
         Ok(Self { backend, policy: Arc::new(Mutex::new(policy)) })
+    }
+
+    /// Charges a hot key's permits ahead, and spends them with no round trip. It applies to this limiter's
+    /// clones too. The [module's page](super#prefetching) has an example.
+    ///
+    /// # Panics
+    /// Where [`try_with_prefetch`](Self::try_with_prefetch) returns an error.
+    #[must_use]
+    #[track_caller]
+    pub fn with_prefetch(self) -> Self {
+        self.try_with_prefetch().unwrap_or_else(|error| panic!("{error}"))
+    }
+
+    /// As [`with_prefetch`](Self::with_prefetch).
+    ///
+    /// # Errors
+    /// If the policy is or has a sliding window or a leaky bucket.
+    pub fn try_with_prefetch(self) -> Result<Self, ConfigError> {
+        let checked = self.backend.default_policy.load().check_prefetch();
+        checked
+            .map_err(|cause| ConfigError::new(format_args!("{:?}", self.get_policy()), cause))?;
+        self.backend.prefetches.store(true, Relaxed);
+        Ok(self)
     }
 
     /// One key as a limit of its own. [`RedisKeyHandle`] has an example.

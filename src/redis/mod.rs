@@ -16,6 +16,7 @@ mod limiter;
 mod node;
 mod operations;
 pub(crate) mod policy;
+mod prefetch;
 mod queued;
 mod report;
 pub(crate) mod reservation;

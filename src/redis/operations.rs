@@ -8,6 +8,7 @@ use futures_util::future::OptionFuture;
 use smallvec::smallvec;
 
 use super::backend::RemoteKey;
+use super::cache::KeyState;
 use super::call::{KeyCall, NO_STATUS};
 use super::driver::spawn_task;
 use super::keys::compute_slot;
@@ -70,6 +71,9 @@ fn run_operation<F: FnOnce(&dyn Limit) -> Change + Send + 'static>(
     in_fallback: F,
 ) -> impl Future<Output = (QuotaStatus, bool)> + Send + use<F> {
     let requested_at = DefaultClock.now_nanos();
+    if matches!(operation, Operation::Pause | Operation::Reset | Operation::ApplyStatus) {
+        call.backend.cache.with_state(&call.base, |state| state.void_prefetched(requested_at));
+    }
     let members = call.prepare_members(operation, grant, requested_at);
     let receiver = call.backend.submit_call(Call { operation, duration, lag: 0, members }, None);
     let task = spawn_task(async move {
@@ -95,6 +99,19 @@ fn run_operation<F: FnOnce(&dyn Limit) -> Change + Send + 'static>(
 }
 
 pub fn settle_charge(
+    call: KeyCall,
+    grant: &Grant,
+    actual_permits: u64,
+) -> impl Future<Output = ()> + Send + use<> {
+    let refund = grant.get_permits().saturating_sub(actual_permits);
+    let return_permits = |state: &mut KeyState| state.return_prefetched(grant, refund);
+    let is_returned =
+        refund > 0 && call.backend.cache.with_state(&call.base, return_permits) == Some(true);
+    start_settlement(call, grant, if is_returned { grant.get_permits() } else { actual_permits })
+}
+
+/// Settles on Redis, or in the fallback.
+pub fn start_settlement(
     mut call: KeyCall,
     grant: &Grant,
     actual_permits: u64,
@@ -138,10 +155,11 @@ impl RemoteKey {
         let read_status =
             |call| run_operation(call, (Operation::Status, 0), None, |_| Change::None);
         let (status, _) = read_status(call).await;
-        match self.backend.is_following.load(Relaxed) && !was_following {
+        let status = match self.backend.is_following.load(Relaxed) && !was_following {
             true => read_status(self.start_call(1)).await.0,
             false => status,
-        }
+        };
+        self.start_call(0).add_prefetched(status)
     }
 
     pub fn settle_grant(

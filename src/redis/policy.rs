@@ -5,6 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::keys::RateKeys;
+use super::prefetch::PrefetchLimits;
 use super::script::ScriptPolicy;
 use crate::algorithm::{Algorithm, Debt};
 use crate::error::Checked;
@@ -29,11 +30,18 @@ impl RemoteMember {
         };
         Debt { permits, repaid_at: now.saturating_add(reset_after) }
     }
+
+    /// What is left at `now`, if nobody has taken any since there was this debt.
+    pub fn estimate_remaining(&self, debt: Debt, now: u64) -> u64 {
+        let time_left @ 1.. = debt.repaid_at.saturating_sub(now) else { return self.limit };
+        self.limit.saturating_sub(debt.permits.min(self.compute_debt(0, time_left, now).permits))
+    }
 }
 
 pub struct RemotePolicy {
     pub members: Vec<RemoteMember>,
     pub keys: RateKeys,
+    pub(super) prefetch_limits: Checked<PrefetchLimits>,
 }
 
 impl RemotePolicy {
@@ -45,10 +53,12 @@ impl RemotePolicy {
             };
             Ok(RemoteMember { policy, script: ScriptPolicy::new(&policy)?, limit, max_permits })
         };
-        Ok(Arc::new(Self {
-            members: list_members(policy).map(create_member).collect::<Checked<_>>()?,
-            keys,
-        }))
+        let members: Vec<_> = list_members(policy).map(create_member).collect::<Checked<_>>()?;
+        Ok(Arc::new(Self { prefetch_limits: PrefetchLimits::new(&members), members, keys }))
+    }
+
+    pub fn check_prefetch(&self) -> Checked<()> {
+        self.prefetch_limits.map(drop)
     }
 
     pub fn list_policies(&self) -> SmallVec<[AnyPolicy; 1]> {

@@ -169,7 +169,7 @@ impl Reservation {
         now: u64,
     ) -> Decision<RemoteGrant> {
         let (MemberReply { is_refused, wait, .. }, requested_at) = (members[0], self.requested_at);
-        let is_confirmed = call.open_state(now, |state| {
+        let (is_confirmed, lot_size) = call.open_state(now, |state| {
             let is_confirmed = is_refused
                 || state.was_reported_by(requested_at)
                 || call.run_in_process(state, |limit| {
@@ -181,8 +181,11 @@ impl Reservation {
                         .is_ok()
                 });
             call.record_reply(state, reply, members, requested_at, now);
-            is_confirmed
+            let record_demand =
+                || call.backend.record_demand(state, &call.policy, call.permits, now);
+            (is_confirmed, (!is_refused && wait <= 0.0).then(record_demand).flatten())
         });
+        call.backend.start_prefetch(&call.base, &call.policy, lot_size);
         if is_refused {
             return Err(Denied { wait: get_longest_wait(members).saturating_mul(1_000) });
         }

@@ -33,7 +33,7 @@ pub use member::snapshot::Restoration;
 pub use member::{LockMode, Member, MemberStore};
 use migration::Generations;
 pub use multi::Probe;
-#[cfg(feature = "client")]
+#[cfg(any(feature = "client", feature = "redis"))]
 pub use server_limit::MAX_SERVER_DELAY;
 pub use settlement::Adjustment;
 

@@ -92,11 +92,11 @@ function bucket.load_state(key_index, legacy_index, policy)
   return state
 end
 
--- A sum of debts fills the bucket at most, so one that is sent twice does little harm.
+-- A debt may be sent twice, so the sum is capped. One burst more than a full bucket's leaves it full whatever is refunded.
 function bucket.add_debt(state, permits, repaid_at)
   local policy, backlog = state.policy, max(state.backlog, 0)
   local debt = max(repaid_at - now, 0) * policy.parts
-  state.backlog = max(backlog, min(backlog + min(debt, permits * policy.interval), max(policy.tolerance, debt)))
+  state.backlog = max(backlog, min(backlog + min(debt, permits * policy.interval), 2 * max(policy.tolerance, debt)))
 end
 
 -- Microseconds from now until `permits` fit, and whether a bounded queue has room for them.

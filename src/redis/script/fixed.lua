@@ -100,7 +100,7 @@ end
 
 function fixed.get_wait(state, permits)
   local newest = state.windows[#state.windows]
-  return newest and max((newest.used + permits <= state.policy.count and newest.start or newest.finish) - now, 0) or 0, true
+  return newest and max((newest.used + permits <= state.policy.count and newest.start or newest.finish) - now, 0) or 0, permits <= state.policy.count
 end
 
 -- Returns when the current window ends, from which a client estimates waits.

@@ -5,6 +5,8 @@ local server = {}
 local SERVER_STATE, LOG_ENTRY, LOG_ENTRY_BYTES = '<Bdddddddddd', '<dd', 16
 local MAX_LOG_BYTES = 256 * LOG_ENTRY_BYTES
 local FOLLOW_DURATION = 60000000
+-- Resets that are closer are those of one window, since a server rounds to seconds.
+local MAX_RESET_ERROR = 2000000
 -- Other consumers get at most this part of the server's limit as a margin.
 local MAX_MARGIN = 0.05
 
@@ -86,11 +88,13 @@ function server.apply_status(state, status, granted, granted_at, unlogged_permit
   end
   local is_logged, kept = granted_at >= state.logged_from, {}
   -- The grants of one batch have one time, so any of them may be later than this one.
-  local later_permits = is_logged and -granted or 0
+  local later_permits, unanswered_permits = is_logged and -granted or 0, 0
   for entry_offset = 1, #state.log, LOG_ENTRY_BYTES do
     local entry_time, permits = unpack_struct(LOG_ENTRY, state.log, entry_offset)
     if entry_time >= granted_at then
       later_permits, kept[#kept + 1] = later_permits + permits, pack(LOG_ENTRY, entry_time, permits)
+    elseif entry_time > state.status_granted_at then
+      unanswered_permits = unanswered_permits + permits
     end
   end
   local level = status.remaining - max(later_permits, is_logged and 0 or unlogged_permits)
@@ -100,8 +104,11 @@ function server.apply_status(state, status, granted, granted_at, unlogged_permit
     rate = limit > status.remaining and (limit - status.remaining) / status.reset_after or state.rate
     ends_at, margin = ends_at + (rate > 0 and FOLLOW_DURATION or 0), floor(limit * MAX_MARGIN)
   elseif is_active and granted_at > state.status_granted_at then
-    -- What is missing has gone to another consumer, who may take as much again before the next status.
-    margin = min(max(state.level + state.margin - level, margin * 0.9), limit * MAX_MARGIN)
+    -- What is missing has gone to another consumer, who may take as much again before the next status. A surplus
+    -- may belong to earlier requests that this one has overtaken.
+    local missing = math.abs(ends_at - state.ends_at) < MAX_RESET_ERROR and state.level + floor(margin) - level or 0
+    level = level - max(min(-missing, unanswered_permits), 0)
+    margin = min(max(missing, margin * 0.9), limit * MAX_MARGIN)
   end
   level = level - floor(margin)
   state.level = is_active and granted_at == state.status_granted_at and max(level, state.level) or level

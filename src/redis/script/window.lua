@@ -220,6 +220,9 @@ function window.get_wait(state, permits)
   local excess, due = state.used + permits - state.policy.count, state.due
   if excess <= 0 then
     return 0, true
+  elseif excess > state.used then
+    -- The sum of a run can be more than the count.
+    return 0, false
   elseif excess <= state.used - state.permits then
     local count, sum, last_due, is_partial = scan_batches(state, math.huge, excess)
     -- Each batch that is not read has a permit at least.
@@ -271,7 +274,7 @@ function window.refund_charge(state, returned, _, due)
   if due + state.policy.period <= now or due > state.due or state.used == 0 then
     return
   end
-  flush_newest(state)
+  flush_changes(state)
   local index, length = find_batch(state, due)
   -- LREM searches from the end, so a batch that is far from there keeps one permit.
   local kept_permits = length - index > 4 * MAX_SCANNED_COUNT and 1 or 0

@@ -4,6 +4,7 @@ mod faults;
 mod fleet;
 mod outages;
 mod plans;
+mod prefetch;
 mod server;
 mod stored_state;
 mod waiting;
@@ -56,7 +57,7 @@ async fn two_processes_get_exactly_the_limit() {
     let node = Node::start_node("").await;
     let mut command = std::process::Command::new(std::env::current_exe().unwrap());
     command
-        .args(["--ignored", "--nocapture", "two_processes"])
+        .args(["--ignored", "--nocapture", "two_processes_get_exactly"])
         .env("LIMITER_TEST_URL", node.get_url())
         .stdout(std::process::Stdio::piped());
     let outputs = [(); 2]
@@ -265,10 +266,21 @@ async fn concurrent_calls_on_one_key_decide_as_if_in_turn() {
         let outcomes: Vec<_> = results.iter().map(Result::is_ok).collect();
         assert_eq!(outcomes, [vec![true; 14], vec![false; 6], vec![true]].concat());
         assert_eq!(key.get_status().await.remaining, 0);
+        // The sum is more than an unused key can ever grant.
+        for key in ["a", "b", "c"] {
+            // The others gather while the first call is in flight.
+            let first = format!("before {key}");
+            let keys = std::iter::once(&*first).chain([key; 20]);
+            let results =
+                futures::future::join_all(keys.map(|key| limiter.try_acquire_n(key, 60))).await;
+            assert_eq!(results[1..].iter().flatten().count(), 1, "{policy:?}");
+        }
     }
     let node = Node::start_node("").await;
     check_policy(&node, create_hourly(100)).await;
     check_policy(&node, SlidingWindow::new(Rate::per_hour(100))).await;
+    check_policy(&node, atomic_limiter::FixedWindow::new(Rate::new(100, millis(365 * 86_400_000))))
+        .await;
 }
 
 #[tokio::test]
