@@ -14,12 +14,23 @@ use crate::outcome::{ServerStatus, to_nanos};
 use crate::rate::{YEAR, compute_gcd};
 use crate::store::MAX_SERVER_DELAY;
 
+/// An algorithm's file, as a function that a batch calls only if it needs that algorithm.
+macro_rules! include_algorithm {
+    ($name:literal) => {
+        concat!(
+            concat!("local load_", $name, " = create_once(function()\n"),
+            include_str!(concat!("script/", $name, ".lua")),
+            concat!("return ", $name, " end)\n"),
+        )
+    };
+}
+
 pub const SOURCE: &str = concat!(
     include_str!("script/prelude.lua"),
-    include_str!("script/bucket.lua"),
-    include_str!("script/window.lua"),
-    include_str!("script/fixed.lua"),
-    include_str!("script/server.lua"),
+    include_algorithm!("bucket"),
+    include_algorithm!("window"),
+    include_algorithm!("fixed"),
+    include_algorithm!("server"),
     include_str!("script/batch.lua"),
 );
 

@@ -10,16 +10,16 @@ while encoded_offset <= #encoded_policies do
   local policy
   if kind == FIXED then
     -- Without a calendar, windows count from the epoch.
-    policy = { kind = kind, count = first, period = second, zone = third, boundaries = { 0 }, algorithm = fixed }
+    policy = { kind = kind, count = first, period = second, zone = third, boundaries = { 0 }, algorithm = load_fixed() }
     for index = 1, fourth do
       policy.boundaries[index], encoded_offset = unpack_struct('<d', encoded_policies, encoded_offset)
     end
   elseif kind == WINDOW then
-    policy = { kind = kind, count = first, period = second, algorithm = window }
+    policy = { kind = kind, count = first, period = second, algorithm = load_window() }
   elseif kind == SERVER then
-    policy = { kind = kind, limit = first, remaining = second, reset_after = third, is_refilling = fourth == 1, algorithm = server }
+    policy = { kind = kind, limit = first, remaining = second, reset_after = third, is_refilling = fourth == 1, algorithm = load_server() }
   else
-    policy = { kind = kind, parts = first, interval = second, tolerance = third, queue_capacity = fourth, algorithm = bucket }
+    policy = { kind = kind, parts = first, interval = second, tolerance = third, queue_capacity = fourth, algorithm = load_bucket() }
   end
   policies[#policies + 1] = policy
 end
@@ -58,7 +58,7 @@ local member_states, member_permits, member_waits, member_flags = {}, {}, {}, {}
 local calls, offset = ARGV[2], 1
 local calls_length = #calls
 -- The calls that are left are sent again, so that other clients do not wait for them.
-while offset <= calls_length and window.scanned_count < MAX_SCANNED_COUNT do
+while offset <= calls_length and scanned_count < MAX_SCANNED_COUNT do
   -- The members of one call: all are probed before any is charged.
   local member_count, wait, is_granted = 0, -MAX_WAIT, true
   local duration, lag, run_bytes, later_permits = 0, 0, 0, MAX_WAIT
@@ -136,8 +136,8 @@ while offset <= calls_length and window.scanned_count < MAX_SCANNED_COUNT do
       elseif has_next > 0 then
         later_permits = min(later_permits, algorithm.count_later_permits(state, granted, due, receipt))
       elseif is_granted then
-        server.apply_status(state, policy, granted, granted_at, later_permits)
-        server.mark_follower(member_states[member_count], state.expires_at)
+        algorithm.apply_status(state, policy, granted, granted_at, later_permits)
+        algorithm.mark_follower(member_states[member_count], state.expires_at)
       end
     elseif operation == PAUSE or operation == REPORT then
       if duration > 0 then
@@ -154,7 +154,7 @@ while offset <= calls_length and window.scanned_count < MAX_SCANNED_COUNT do
       algorithm.add_charge(state, 1, 0)
       state.exists, state.is_dirty = true, true
       if policy.kind == WINDOW then
-        window.check_commands(state)
+        algorithm.check_commands(state)
       end
     end
     member_count = member_count + 1

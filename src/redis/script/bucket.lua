@@ -71,11 +71,15 @@ function bucket.load_state(key_index, legacy_index, policy)
     if parts ~= policy.parts or interval ~= policy.interval or tolerance ~= policy.tolerance then
       policy = { kind = policy.kind, parts = parts, interval = interval, tolerance = tolerance, algorithm = bucket }
     end
-    return {
+    -- A ninth field would double the table.
+    local state = {
       key = KEYS[key_index], policy = policy, backlog = backlog - (now - written_at) * parts, paused_until = paused_until,
-      created_at = created_at, expires_at = expires_at, ledger = #value > 65 and string.sub(value, 66) or nil, exists = true,
-      is_dirty = false,
+      created_at = created_at, expires_at = expires_at, exists = true, is_dirty = false,
     }
+    if #value > 65 then
+      state.ledger = string.sub(value, 66)
+    end
+    return state
   end
   local state = {
     key = KEYS[key_index], policy = policy, backlog = -MAX_WAIT, paused_until = 0, created_at = now, expires_at = 0,

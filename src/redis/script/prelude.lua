@@ -1,4 +1,4 @@
--- One batch of calls. The files of this directory are one script, in the order that script.rs lists them.
+-- One batch of calls. The files of this directory are one script, which script.rs puts together.
 -- docs/redis.md describes the stored form, and encoding.rs the arguments and the reply.
 -- Times are Unix microseconds, and every number is a double. Redis counts each Lua instruction, which
 -- makes them slow, so a plain grant compares where other code would call `max` or `ceil`.
@@ -44,6 +44,8 @@ local function write_string(state, value, expires_at)
   if state.is_new then
     -- MGET does not tell a missing key from one of another type.
     state.is_foreign = not call('SET', state.key, value, 'PX', format_ttl(expires_at), 'NX')
+  elseif expires_at == state.expires_at then
+    call('SET', state.key, value, 'KEEPTTL')
   else
     call('SET', state.key, value, 'PX', format_ttl(expires_at))
   end
@@ -69,3 +71,13 @@ local function copy_string_state(state, source)
   return copy
 end
 
+-- No scan of a window reads more batches, and a script takes no further call once it has read as many.
+local MAX_SCANNED_COUNT, scanned_count = 2050, 0
+
+local function create_once(create)
+  local created
+  return function()
+    created = created or create()
+    return created
+  end
+end

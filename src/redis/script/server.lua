@@ -1,12 +1,13 @@
 -- What a metered API has reported of its own limit. It is the last member of a call whose key follows one.
 -- `level` is what may be granted at `level_at`. It rises by `rate` in each microsecond, up to `capacity`,
--- and stops applying at `ends_at`. `log` has the time and the permits of each grant since the last status's.
+-- and stops applying at `ends_at`. `log` has the time and the permits of each recent grant.
 local server = {}
 local SERVER_STATE, LOG_ENTRY, LOG_ENTRY_BYTES = '<Bdddddddddd', '<dd', 16
 local MAX_LOG_BYTES = 256 * LOG_ENTRY_BYTES
 local FOLLOW_DURATION = 60000000
 -- Resets that are closer are those of one window, since a server rounds to seconds.
 local MAX_RESET_ERROR = 2000000
+local MAX_OVERTAKING_TIME = 1000000
 -- Other consumers get at most this part of the server's limit as a margin.
 local MAX_MARGIN = 0.05
 
@@ -86,32 +87,35 @@ function server.apply_status(state, status, granted, granted_at, unlogged_permit
   if granted_at < state.status_granted_at then
     return
   end
-  local is_logged, kept = granted_at >= state.logged_from, {}
-  -- The grants of one batch have one time, so any of them may be later than this one.
-  local later_permits, unanswered_permits = is_logged and -granted or 0, 0
+  local limit, ends_at, rate, margin = max(status.limit, status.remaining), now + status.reset_after, 0, state.margin
+  local is_refilling = status.is_refilling and status.limit > 0 and status.reset_after > 0
+  local is_same_batch = now < state.ends_at and granted_at == state.status_granted_at
+  local is_same_window = now < state.ends_at and not is_refilling and math.abs(ends_at - state.ends_at) < MAX_RESET_ERROR
+  -- The server may not have counted the others of this grant's batch, nor earlier ones that it has overtaken.
+  local later_permits, batch_permits, earlier_permits, kept = 0, -granted, 0, {}
   for entry_offset = 1, #state.log, LOG_ENTRY_BYTES do
     local entry_time, permits = unpack_struct(LOG_ENTRY, state.log, entry_offset)
-    if entry_time >= granted_at then
-      later_permits, kept[#kept + 1] = later_permits + permits, pack(LOG_ENTRY, entry_time, permits)
-    elseif entry_time > state.status_granted_at then
-      unanswered_permits = unanswered_permits + permits
+    if entry_time >= granted_at or is_same_window and entry_time > granted_at - MAX_OVERTAKING_TIME then
+      later_permits = later_permits + (entry_time > granted_at and permits or 0)
+      batch_permits = batch_permits + (entry_time == granted_at and permits or 0)
+      earlier_permits = earlier_permits + (entry_time < granted_at and permits or 0)
+      kept[#kept + 1] = pack(LOG_ENTRY, entry_time, permits)
     end
   end
-  local level = status.remaining - max(later_permits, is_logged and 0 or unlogged_permits)
-  local limit, is_active = max(status.limit, status.remaining), now < state.ends_at
-  local ends_at, rate, margin = now + status.reset_after, 0, state.margin
-  if status.is_refilling and status.limit > 0 and status.reset_after > 0 then
+  local highest = status.remaining - max(later_permits, granted_at < state.logged_from and unlogged_permits or 0)
+  local level, predicted = highest - max(batch_permits, 0), state.level + floor(margin)
+  if is_same_window then
+    level = min(max(predicted, level - max(earlier_permits, 0)), highest)
+    -- What is missing has gone to another consumer, who may take as much again before the next status.
+    margin = min(max(predicted - level, margin * 0.9), limit * MAX_MARGIN)
+  elseif is_same_batch then
+    level = max(level, predicted)
+  end
+  if is_refilling then
     rate = limit > status.remaining and (limit - status.remaining) / status.reset_after or state.rate
     ends_at, margin = ends_at + (rate > 0 and FOLLOW_DURATION or 0), floor(limit * MAX_MARGIN)
-  elseif is_active and granted_at > state.status_granted_at then
-    -- What is missing has gone to another consumer, who may take as much again before the next status. A surplus
-    -- may belong to earlier requests that this one has overtaken.
-    local missing = math.abs(ends_at - state.ends_at) < MAX_RESET_ERROR and state.level + floor(margin) - level or 0
-    level = level - max(min(-missing, unanswered_permits), 0)
-    margin = min(max(missing, margin * 0.9), limit * MAX_MARGIN)
   end
-  level = level - floor(margin)
-  state.level = is_active and granted_at == state.status_granted_at and max(level, state.level) or level
+  state.level = level - floor(margin)
   state.rate, state.capacity, state.ends_at, state.margin = rate, limit - floor(margin), ends_at, margin
   state.status_granted_at, state.log = granted_at, table.concat(kept)
   state.expires_at, state.exists, state.is_dirty = max(state.expires_at, ends_at + FOLLOW_DURATION), true, true

@@ -1,12 +1,10 @@
 -- A sliding window: a list of batches of permits, oldest first. The last one also holds the totals.
-local window = { scanned_count = 0 }
+local window = {}
 local BATCH = '<Bddddddd'
 local CHUNK_LENGTH = 128
 -- In a longer list, the batches of one such part of the period are merged. So none has more than twice as many
 -- in a period, unless release 0.2 wrote it.
 local MAX_EXACT_LENGTH = 1024
--- No scan reads more batches, and a script takes no further call once it has read as many.
-local MAX_SCANNED_COUNT = 2 * MAX_EXACT_LENGTH + 2
 
 local function pack_batch(state, due, permits)
   return pack(BATCH, 2, due, permits, state.used, state.oldest_due, state.paused_until, state.created_at, state.expires_at)
@@ -58,7 +56,7 @@ local function scan_batches(state, max_due, max_permits)
   local count, sum, due, chunk_length = 0, 0, 0, 2
   while count < MAX_SCANNED_COUNT do
     local batches = call('LRANGE', state.key, count, count + chunk_length - 1)
-    window.scanned_count = window.scanned_count + #batches
+    scanned_count = scanned_count + #batches
     for index = 1, #batches do
       local permits
       due, permits = unpack_struct('<xdd', batches[index])
@@ -86,7 +84,7 @@ local function find_batch(state, due)
     local middle = floor((index + bound) / 2)
     if unpack_struct('<xd', call('LINDEX', state.key, middle)) < due then index = middle + 1 else bound = middle end
   end
-  window.scanned_count = window.scanned_count + length / 256
+  scanned_count = scanned_count + length / 256
   return index, length
 end
 
@@ -136,7 +134,7 @@ function window.copy_state(state, source)
   end
   local copy, batches = copy_state(source), call('LRANGE', source.key, '0', '-1')
   call('RPUSH', state.key, unpack(batches))
-  window.scanned_count = window.scanned_count + #batches
+  scanned_count = scanned_count + #batches
   copy.key, copy.min_expiry, copy.expires_at, copy.is_dirty = state.key, source.expires_at, 0, true
   return copy
 end
@@ -166,7 +164,7 @@ local function read_format_1(state, key)
     end
     previous_end = max(previous_end, past_last)
   end
-  window.scanned_count = window.scanned_count + 4 * #runs
+  scanned_count = scanned_count + 4 * #runs
   state.is_dirty, state.exists = true, true
   return true
 end
@@ -238,7 +236,7 @@ function window.count_later_permits(state, _, due)
     flush_changes(state)
     for _, batch in ipairs(call('LRANGE', state.key, -MAX_SCANNED_COUNT, '-1')) do
       local batch_due, permits = unpack_struct('<xdd', batch)
-      later_permits, window.scanned_count = later_permits + (batch_due > due and permits or 0), window.scanned_count + 1
+      later_permits, scanned_count = later_permits + (batch_due > due and permits or 0), scanned_count + 1
     end
   end
   return later_permits

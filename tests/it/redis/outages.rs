@@ -11,7 +11,7 @@ use crate::http::Log;
 use crate::support::{HEAP, millis};
 
 /// The ACL of `docs/redis.md`.
-pub const ACL: &str = "~*atomic-limiter:* +eval +evalsha +time +mget +set +del +lindex +llen +lrange +lrem +lset +ltrim +rpush +pexpire +zrange +select +cluster|slots";
+pub const ACL: &str = "~*atomic-limiter:* +eval +evalsha +time +mget +set +del +lindex +llen +lrange +lrem +lset +ltrim +rpush +pexpire +zrange +select +asking +cluster|slots";
 
 fn create_clients(url: &str, burst: u64) -> [RedisLimiter<TokenBucket>; 3] {
     [(); 3].map(|()| {
