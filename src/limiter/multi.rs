@@ -219,14 +219,13 @@ pub fn try_acquire_all<const N: usize>(
     requests: [(&dyn SyncRateLimiter, u64); N],
 ) -> Result<[Grant; N], Denied> {
     let requests = requests.map(|(limiter, permits)| (get_limit(limiter), permits));
-    let decision = try_acquire_array(requests);
     #[cfg(feature = "redis")]
-    if decision.is_err() && remote::has_remote_key(&requests) {
+    if remote::has_remote_key(&requests) {
         return Ok(remote::block_for_mixed(requests.into())?
             .try_into()
             .expect("each request has a grant"));
     }
-    decision
+    try_acquire_array(requests)
 }
 
 #[inline(always)]

@@ -15,7 +15,10 @@ use crate::store::multi::{Participants, Probe};
 
 #[inline(always)]
 pub fn has_remote_key(requests: &[(impl SyncRateLimiter, u64)]) -> bool {
-    requests.iter().any(|(limiter, _)| get_limit(limiter).as_remote_key().is_some())
+    requests.iter().any(
+        #[inline(always)]
+        |(limiter, _)| get_limit(limiter).as_remote_key().is_some(),
+    )
 }
 
 pub async fn try_acquire_mixed(

@@ -184,5 +184,6 @@ async fn layers_of_two_processes_stop_at_providers_quota() {
     }
     wait_until("the quota to be used", async || get_quota() <= 4).await;
     tokio::time::sleep(millis(300)).await;
-    assert!((0..=4).contains(&get_quota()), "{}", get_quota());
+    // The first status cannot tell that its request has overtaken others.
+    assert!((-4..=4).contains(&get_quota()), "{}", get_quota());
 }
