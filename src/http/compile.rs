@@ -75,16 +75,16 @@ pub(super) struct CompiledRule {
 impl CompiledRule {
     /// The plan for `policy`. It fails only on Redis, which cannot hold every policy.
     pub fn create_plan(&self, policy: &PolicyList, headers: Headers) -> Result<Plan, &'static str> {
-        let (mut policy, is_single) = (policy.clone(), policy.len() == 1);
+        let mut policy = policy.clone();
         policy.sort_by_key(|member| std::cmp::Reverse(member.get_rate().period));
         let create_member = |(position, (member, id)): (usize, (&AnyPolicy, RateId))| {
             Ok(PlanMember {
                 policy: *member,
-                state: self.rates.open_state(id, position, is_single),
+                state: self.rates.open_state(id, position),
                 template: Arc::new(HeaderTemplate::new(headers, self.name, member)),
                 #[cfg(feature = "redis")]
                 remote: (self.state.is_remote())
-                    .then(|| super::remote::create_policy(*member, id, position, is_single))
+                    .then(|| super::remote::create_policy(*member, id, position, policy.len() == 1))
                     .transpose()?,
             })
         };

@@ -41,8 +41,9 @@ pub(super) struct RateState {
 }
 
 pub(super) struct RuleRates {
-    /// Whether the rule has one rate of its own. That state is the first, and every plan of one rate uses it.
+    /// Whether the rule has one rate of its own. That state is the first, and stays under a new period.
     pub is_single: bool,
+    has_plans: bool,
     states: Mutex<Vec<(RateId, Arc<RateState>)>>,
 }
 
@@ -63,19 +64,26 @@ impl RuleRates {
         let mut states: Vec<_> = RateId::list_ids(own).into_iter().map(take_state).collect();
         spare.retain(|(id, _)| has_plans && states.iter().all(|(own_id, _)| own_id != id));
         states.extend(spare);
-        Self { is_single, states: Mutex::new(states) }
+        Self { is_single, has_plans, states: Mutex::new(states) }
     }
 
     pub fn collect_states(&self) -> Vec<(RateId, Arc<RateState>)> {
         lock_mutex(&self.states).clone()
     }
 
+    /// The state that takes over a saved rate's, as in a reload. `was_single` is as `is_single`.
+    pub fn find_successor(&self, id: RateId, was_single: bool) -> Option<Arc<RateState>> {
+        let states = self.collect_states();
+        let id = if was_single && self.is_single { states[0].0 } else { id };
+        let is_needed = self.has_plans || states.iter().any(|(known_id, _)| *known_id == id);
+        is_needed.then(|| self.open_state(id, id.rank))
+    }
+
     /// The state for the rate at `position` in its plan.
-    pub fn open_state(&self, id: RateId, position: usize, is_single: bool) -> Arc<RateState> {
+    pub fn open_state(&self, id: RateId, position: usize) -> Arc<RateState> {
         let mut states = lock_mutex(&self.states);
         let find_index = |id| states.iter().position(|(known_id, _)| *known_id == id);
         let id = match find_index(id) {
-            _ if is_single && self.is_single => states[0].0,
             None if states.len() >= MAX_PERIOD_COUNT => RateId { period: 0, rank: position },
             _ => id,
         };

@@ -106,8 +106,9 @@ impl RuleSet {
         let rules: HashMap<_, _> =
             local_rules.map(|rule| (compute_text_key(rule.identity.as_bytes()), rule)).collect();
         for SavedRate { rule, rank, period, is_single, table } in snapshot.0.0 {
-            if let Some(rule) = rules.get(&rule.0) {
-                let state = rule.rates.open_state(RateId { period, rank }, rank, is_single);
+            if let Some(rule) = rules.get(&rule.0)
+                && let Some(state) = rule.rates.find_successor(RateId { period, rank }, is_single)
+            {
                 rule.state
                     .open_limiter(&state, &table.policies[0])
                     .restore_table(table, |key| key.0);

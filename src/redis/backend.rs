@@ -150,7 +150,9 @@ impl RedisBackend {
         permits: u64,
         now: u64,
     ) -> Option<u64> {
-        self.prefetches.load(Relaxed).then(|| state.record_demand(policy, permits, now))?
+        // A server's status must know when each permit was granted.
+        (self.prefetches.load(Relaxed) && !self.is_following.load(Relaxed))
+            .then(|| state.record_demand(policy, permits, now))?
     }
 
     #[inline]

@@ -77,20 +77,15 @@ impl Batch {
 
     pub async fn send_batch(mut self) -> Lane {
         let calls = || self.groups.iter().flatten();
-        let is_check = calls().all(|queued| queued.call.operation == Operation::Check);
         let deadline = calls().map(QueuedCall::get_deadline).min().expect("a batch has a call");
         let timeout = self.groups[0][0].settings.timeout;
         let result = timeout_at(deadline, self.send_with_retry(timeout)).await;
-        match result.unwrap_or_else(|_| Err(ConnectionError::from_timeout(timeout))) {
-            Ok(()) if is_check => self.node.end_outage(&self.router),
-            Ok(()) => {}
-            Err(cause) => {
-                let failed: Vec<_> = self.groups.into_iter().flatten().collect();
-                if !failed.is_empty() {
-                    self.node.start_outage(&self.router, &cause, &failed);
-                }
-                failed.into_iter().for_each(|queued| queued.fail_call(cause.clone()));
+        if let Err(cause) = result.unwrap_or_else(|_| Err(ConnectionError::from_timeout(timeout))) {
+            let failed: Vec<_> = self.groups.into_iter().flatten().collect();
+            if !failed.is_empty() {
+                self.node.start_outage(&self.router, &cause, &failed);
             }
+            failed.into_iter().for_each(|queued| queued.fail_call(cause.clone()));
         }
         self.lane
     }
@@ -156,6 +151,13 @@ impl Batch {
         let get_start = || sent_at.max(*lock_mutex(&self.node.replied_at));
         let mut outcome = self.router.target.limit_time(timeout, get_start, collect_results).await;
         drop(exchanges);
+        // Before a check's caller makes its next call.
+        if self.groups.iter().flatten().all(|queued| queued.call.operation == Operation::Check)
+            && outcome.is_ok()
+            && results.iter().all(|(_, result)| result.as_ref().err().is_none_or(is_redirect))
+        {
+            self.node.end_outage(&self.router);
+        }
         for (index, result) in results {
             match result {
                 Ok(replies) => {

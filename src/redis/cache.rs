@@ -91,7 +91,7 @@ impl KeyState {
 
     fn get_rank(&self) -> (bool, u64, Option<(u64, u64)>) {
         let unreported =
-            self.unreported.as_ref().map_or(0, |unreported| unreported.debts[0].permits);
+            self.unreported.as_ref().map_or(0, |unreported| unreported.count_permits());
         (self.is_counted, self.members[0].debt.permits.saturating_add(unreported), self.reply_order)
     }
 }

@@ -125,9 +125,10 @@ impl KeyCall {
                 legacy: self.get_legacy_key(),
                 preferred: keys.preferred.as_ref().map(create_key),
                 sources: keys.sources.each_ref().map(|source| source.as_ref().map(create_key)),
+                report_marker: None,
             };
             MemberCall {
-                other_keys: (other_keys.list_keys() != [None; 4]).then(|| Box::new(other_keys)),
+                other_keys: (other_keys.list_keys() != [None; 5]).then(|| Box::new(other_keys)),
                 grant: grant.map(|grant| self.encode_grant(grant, index)).unwrap_or_default(),
                 ..MemberCall::new(key, member.script, self.permits)
             }
@@ -140,8 +141,10 @@ impl KeyCall {
         let mut read_state = |state: &mut KeyState| {
             let must_exist =
                 max_keys.is_some_and(|max_keys| !cache.count_key(state, max_keys, now + SECOND));
+            let (seen_at, _) = state.reply_order.unwrap_or_default();
             for (member, cached) in members.iter_mut().zip(&state.members) {
-                member.debt = [cached.debt.permits as f64, cached.server_repaid_at as f64];
+                member.debt =
+                    [cached.debt.permits as f64, cached.server_repaid_at as f64, seen_at as f64];
                 member.must_exist = must_exist;
             }
             state.unreported.is_some()
@@ -209,7 +212,7 @@ impl KeyCall {
             && self.backend.loss_events.try_acquire().is_ok()
         {
             tracing::error!(
-                "Redis lost a key that had debt, which this process has restored. Unless it restarted or failed over, it is evicting keys: set maxmemory-policy to noeviction"
+                "Redis lost a key or its debt, which this process has restored. Unless it restarted or failed over, it is evicting keys: set maxmemory-policy to noeviction"
             );
         }
         if members.iter().any(|member| member.has_other_policy) {

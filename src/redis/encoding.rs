@@ -14,7 +14,7 @@ use super::script::{
     push_numbers,
 };
 
-const MEMBER_BYTES: usize = 31;
+const MEMBER_BYTES: usize = 39;
 const REPLY_BYTES: usize = 41;
 
 /// Where a run's length is in the record of its sum.
@@ -114,12 +114,12 @@ impl<'a> EncodedBatch<'a> {
         batch
     }
 
-    fn intern_key(&mut self, key: &'a [u8], policy: &ScriptPolicy) -> u16 {
+    fn intern_key(&mut self, key: &'a [u8], is_string: bool) -> u16 {
         let index = *self.key_indices.entry(key).or_insert_with(|| {
             self.keys.push(key);
             self.keys.len() as u16
         });
-        if policy.kind != ScriptKind::SlidingWindow {
+        if is_string {
             self.string_count = self.string_count.max(index);
         }
         index
@@ -127,7 +127,9 @@ impl<'a> EncodedBatch<'a> {
 
     fn push_member(&mut self, call: &'a Call, index: usize, run_permits: Option<u64>) {
         let member = &call.members[index];
-        let key_index = self.intern_key(&member.key, &member.policy);
+        let is_string =
+            member.policy.kind != ScriptKind::SlidingWindow || call.operation == Operation::Report;
+        let key_index = self.intern_key(&member.key, is_string);
         let policy_index =
             self.policies.iter().position(|policy| *policy == member.policy).unwrap_or_else(|| {
                 self.policies.push(member.policy);
@@ -151,7 +153,7 @@ impl<'a> EncodedBatch<'a> {
             self.calls.extend([0, 0, member.must_exist.into()]);
             let other_keys = member.other_keys.as_deref().map(|keys| keys.list_keys());
             for key in other_keys.unwrap_or_default() {
-                let index = key.map_or(0, |key| self.intern_key(key, &member.policy));
+                let index = key.map_or(0, |key| self.intern_key(key, is_string));
                 self.calls.extend(index.to_le_bytes());
             }
         }

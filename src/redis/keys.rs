@@ -48,11 +48,14 @@ pub struct OtherKeys {
     pub preferred: Option<Arc<[u8]>>,
     /// The first that holds a state of the member's period is copied, if its own key is missing.
     pub sources: [Option<Arc<[u8]>>; 2],
+    /// It exists if this report has been applied.
+    pub report_marker: Option<Arc<[u8]>>,
 }
 
 impl OtherKeys {
-    pub fn list_keys(&self) -> [Option<&[u8]>; 4] {
-        [&self.legacy, &self.preferred, &self.sources[0], &self.sources[1]].map(Option::as_deref)
+    pub fn list_keys(&self) -> [Option<&[u8]>; 5] {
+        [&self.legacy, &self.preferred, &self.sources[0], &self.sources[1], &self.report_marker]
+            .map(Option::as_deref)
     }
 }
 

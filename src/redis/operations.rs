@@ -81,10 +81,14 @@ fn run_operation<F: FnOnce(&dyn Limit) -> Change + Send + 'static>(
         match outcome {
             CallOutcome::Replied(reply) => {
                 call.backend.is_following.fetch_or(reply.needs_server_member(), Relaxed);
+                let status = call.compute_status(&reply.members, now);
                 call.open_state(now, |state| {
+                    if operation == Operation::Charge && status.remaining == 0 {
+                        state.void_prefetched(now);
+                    }
                     call.record_reply(state, &reply, &reply.members, requested_at, now)
                 });
-                return (call.compute_status(&reply.members, now), true);
+                return (status, true);
             }
             CallOutcome::Failed(cause) => call.record_fallback(&cause),
             CallOutcome::NeedsSplit | CallOutcome::Cancelled => {}

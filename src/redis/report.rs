@@ -7,7 +7,7 @@
 //!   fallback's limit too.
 //!
 //! So each grant is decided by a limit that knows all the earlier ones. All three steps hold the key's
-//! lock in the cache. A report with an unknown outcome is sent again, which can only charge too much.
+//! lock in the cache. A report with an unknown outcome is sent again under its ID, and applied once.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -17,9 +17,11 @@ use futures_util::future::join_all;
 use super::backend::{RedisBackend, RemoteKey};
 use super::cache::KeyState;
 use super::call::KeyCall;
+use super::connection::create_random_id;
 use super::driver::spawn_task;
 use super::error::ConnectionError;
 use super::fallback::{FallbackSeed, FallbackStore};
+use super::keys::create_member_key;
 use super::queued::CallOutcome;
 use super::script::{Call, MAX_MICROS, Operation};
 use super::server::Fallback;
@@ -35,15 +37,28 @@ const MAX_REPORTS_IN_FLIGHT: usize = 1_024;
 /// Two readings of one repayment time differ by less.
 const MAX_READING_ERROR: u64 = 1_000_000;
 
+/// What the fallback has done to one key.
+#[derive(Clone, Copy, Default)]
+struct Report {
+    debts: [Debt; MAX_MEMBERS],
+    paused_until: u64,
+}
+
 #[derive(Default)]
 pub struct Unreported {
-    pub debts: [Debt; MAX_MEMBERS],
-    paused_until: u64,
-    /// Whether the fallback has changed anything since the last report was sent.
-    has_changes: bool,
+    unsent: Option<Report>,
+    /// With its ID.
+    unconfirmed: Option<(Report, String)>,
     is_in_flight: bool,
     /// Redis has rejected the key itself, so only the key's next call tries again.
     is_rejected: bool,
+}
+
+impl Unreported {
+    pub fn count_permits(&self) -> u64 {
+        let reports = self.unsent.iter().chain(self.unconfirmed.iter().map(|(report, _)| report));
+        reports.map(|report| report.debts[0].permits).fold(0, u64::saturating_add)
+    }
 }
 
 /// What an operation of the fallback has done.
@@ -127,8 +142,8 @@ impl KeyCall {
             let (Change::Granted(charged) | Change::Adjusted(charged)) = change else {
                 return result;
             };
-            let unreported = state.unreported.get_or_insert_default();
-            for (index, debt) in unreported.debts.iter_mut().enumerate() {
+            let report = state.unreported.get_or_insert_default().unsent.get_or_insert_default();
+            for (index, debt) in report.debts.iter_mut().enumerate() {
                 let (before, after) = (before[index], after[index]);
                 let is_charged = matches!(change, Change::Granted(_))
                     || after.permits > before.permits
@@ -140,7 +155,7 @@ impl KeyCall {
                 *debt = Debt { permits: permits.min(after.permits), ..after };
                 state.expires_at = state.expires_at.max(after.repaid_at).max(paused_until);
             }
-            (unreported.paused_until, unreported.has_changes) = (paused_until, true);
+            report.paused_until = paused_until;
             (state.denial, state.policy) = (None, Arc::clone(&self.policy));
             result
         };
@@ -150,11 +165,13 @@ impl KeyCall {
     /// Queues the key's report, unless there is none or one is in flight. The future must be run.
     pub fn start_report(&self) -> Option<impl Future<Output = ()> + Send + use<>> {
         let requested_at = DefaultClock.now_nanos();
-        let (sent, policy) = self.backend.cache.with_state(&self.base, |state| {
+        let ((sent, id), policy) = self.backend.cache.with_state(&self.base, |state| {
             let unreported =
                 state.unreported.as_mut().filter(|unreported| !unreported.is_in_flight)?;
-            let in_flight = Unreported { is_in_flight: true, ..Unreported::default() };
-            Some((std::mem::replace(&mut **unreported, in_flight), Arc::clone(&state.policy)))
+            let Unreported { unsent, unconfirmed, is_in_flight, .. } = &mut **unreported;
+            let take_unsent = || (unsent.take().unwrap_or_default(), create_random_id());
+            *is_in_flight = true;
+            Some((unconfirmed.get_or_insert_with(take_unsent).clone(), Arc::clone(&state.policy)))
         })??;
         let call = KeyCall { policy, ..self.clone() };
         let to_micros =
@@ -163,6 +180,8 @@ impl KeyCall {
         for (member, debt) in members.iter_mut().zip(sent.debts) {
             (member.permits, member.grant[1]) = (debt.permits, to_micros(debt.repaid_at) as f64);
         }
+        let marker = create_member_key(&call.base, ["#", &id], 0, &call.policy.members[0].policy);
+        members[0].other_keys.get_or_insert_default().report_marker = Some(marker);
         let duration = to_micros(sent.paused_until);
         let receiver = call
             .backend
@@ -179,16 +198,9 @@ impl KeyCall {
                     return;
                 };
                 (unreported.is_in_flight, unreported.is_rejected) = (false, is_rejected);
-                let CallOutcome::Replied(reply) = outcome else {
-                    for (debt, sent) in unreported.debts.iter_mut().zip(sent.debts) {
-                        debt.permits = debt.permits.saturating_add(sent.permits);
-                        debt.repaid_at = debt.repaid_at.max(sent.repaid_at);
-                    }
-                    unreported.paused_until = unreported.paused_until.max(sent.paused_until);
-                    unreported.has_changes = true;
-                    return;
-                };
-                if !unreported.has_changes {
+                let CallOutcome::Replied(reply) = outcome else { return };
+                unreported.unconfirmed = None;
+                if unreported.unsent.is_none() {
                     (state.unreported, state.reported_at, state.fallback_id) = (None, now, 0);
                 }
                 call.record_reply(state, &reply, &reply.members, requested_at, now);

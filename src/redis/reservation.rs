@@ -21,7 +21,7 @@ use crate::algorithm::{Decision, QuotaStatus, Request};
 use crate::clock::{Clock, DefaultClock};
 use crate::outcome::{Denied, Grant};
 use crate::rate::SECOND;
-use crate::store::multi::{Commitments, commit_all};
+use crate::store::multi::conclude_decided;
 use crate::wait::waiter::poll_budget;
 use crate::wait::{BoxFuture, TimedGrant};
 
@@ -249,40 +249,25 @@ impl Reservation {
             .enumerate()
             .filter_map(get_refusal)
             .max_by_key(|(_, denied)| denied.wait);
-        let mut parts = DecidedParts { reservation: self, refusal, rollbacks: Vec::new() };
-        let part_count = parts.reservation.calls.len() + 1;
-        let Ok(decision) = commit_all(&mut parts, part_count, 0);
-        match refusal.filter(|_| decision.is_err()) {
-            Some(refusal) => (Err(refusal), parts.rollbacks),
-            None => (Ok(self.decisions.drain(..).flatten().flatten().collect()), Vec::new()),
-        }
+        let mut rollbacks = Rollbacks::new();
+        let roll_back = |index: usize| {
+            if let Some(Ok(RemoteGrant { timed, .. })) = &self.decisions[index] {
+                rollbacks.push(Box::pin(settle_charge(self.calls[index].clone(), &timed.grant, 0)));
+            }
+        };
+        let decision = match conclude_decided(
+            self.calls.len(),
+            refusal.map(|(_, denied)| denied),
+            roll_back,
+        ) {
+            Ok(()) => Ok(self.decisions.drain(..).flatten().flatten().collect()),
+            Err(denied) => Err((refusal.map_or(0, |(index, _)| index), denied)),
+        };
+        (decision, rollbacks)
     }
 }
 
 type Rollbacks = Vec<BoxFuture<'static, ()>>;
-
-/// Slots are asked at once, so each has committed already. The last part stands for any refusal.
-struct DecidedParts<'a> {
-    reservation: &'a Reservation,
-    refusal: Option<(usize, Denied)>,
-    rollbacks: Rollbacks,
-}
-
-impl Commitments for DecidedParts<'_> {
-    type Error = std::convert::Infallible;
-
-    fn commit_request(&mut self, index: usize, _: u64) -> Result<Decision<()>, Self::Error> {
-        let refusal = self.refusal.filter(|_| index == self.reservation.calls.len());
-        Ok(refusal.map_or(Ok(()), |(_, denied)| Err(denied)))
-    }
-
-    fn roll_back_request(&mut self, index: usize) {
-        if let Some(Ok(RemoteGrant { timed, .. })) = &self.reservation.decisions[index] {
-            let call = self.reservation.calls[index].clone();
-            self.rollbacks.push(Box::pin(settle_charge(call, &timed.grant, 0)));
-        }
-    }
-}
 
 /// A reservation in flight. If it is dropped before its decision, it is not sent, or else refunded.
 pub struct CancellableReservation {

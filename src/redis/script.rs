@@ -195,8 +195,8 @@ pub struct MemberCall {
     pub must_exist: bool,
     pub policy: ScriptPolicy,
     pub permits: u64,
-    /// The permits and the repayment time to restore if the key is missing.
-    pub debt: [f64; 2],
+    /// The permits and the repayment time to restore if the server has lost them, and when they were seen.
+    pub debt: [f64; 3],
     /// For a settlement: the permits granted, their due time, the grant's time and its receipt. For a
     /// report, the second is the time until its permits are repaid.
     pub grant: [f64; 4],
@@ -210,7 +210,7 @@ impl MemberCall {
             must_exist: false,
             policy,
             permits,
-            debt: [0.0; 2],
+            debt: [0.0; 3],
             grant: [0.0; 4],
         }
     }

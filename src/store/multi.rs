@@ -65,7 +65,7 @@ pub fn reserve_all<P: Participants>(
 
 /// Charges the limits in order. At the first refusal, it rolls the earlier ones back.
 #[inline(always)]
-pub fn commit_all<C: Commitments>(
+fn commit_all<C: Commitments>(
     commitments: &mut C,
     count: usize,
     wait: u64,
@@ -80,4 +80,30 @@ pub fn commit_all<C: Commitments>(
         }
     }
     Ok(Ok(()))
+}
+
+/// All or nothing for `count` limits that were asked at once, as remote ones are. `refusal` is their longest.
+#[cfg(feature = "redis")]
+pub fn conclude_decided(
+    count: usize,
+    refusal: Option<Denied>,
+    roll_back: impl FnMut(usize),
+) -> Decision<()> {
+    /// Each has committed already, and one more index stands for the refusal.
+    struct Decided<F>(usize, Option<Denied>, F);
+
+    impl<F: FnMut(usize)> Commitments for Decided<F> {
+        type Error = core::convert::Infallible;
+
+        fn commit_request(&mut self, index: usize, _: u64) -> Result<Decision<()>, Self::Error> {
+            Ok(self.1.filter(|_| index == self.0).map_or(Ok(()), Err))
+        }
+
+        fn roll_back_request(&mut self, index: usize) {
+            self.2(index);
+        }
+    }
+
+    let Ok(decision) = commit_all(&mut Decided(count, refusal, roll_back), count + 1, 0);
+    decision
 }

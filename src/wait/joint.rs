@@ -343,8 +343,19 @@ impl<'a> JointWaiter<'a> {
     }
 }
 
-/// Waits until every limit can grant its permits. No limit may appear twice with permits.
+/// Waits until every limit can grant its permits. No limit may appear twice with permits. Unless there
+/// are waiters, the caller has tried without a wait.
 pub async fn acquire_jointly(limits: &[JointLimit<'_>]) -> JointResult {
+    #[cfg(feature = "redis")]
+    if let Some(remote) = limits.iter().find(|limit| limit.store.is_remote()) {
+        let waiting = wait_in_queues(limits);
+        return Box::pin(super::surplus::wait_or_take_surplus(limits, remote.store, true, waiting))
+            .await;
+    }
+    wait_in_queues(limits).await
+}
+
+async fn wait_in_queues(limits: &[JointLimit<'_>]) -> JointResult {
     let mut waiter = JointWaiter::new(limits);
     let mut grants = Vec::new();
     if !waiter.parts.is_empty() {

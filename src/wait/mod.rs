@@ -10,6 +10,8 @@ pub mod keyed;
 mod lateness;
 pub mod queue;
 mod ramp;
+#[cfg(feature = "redis")]
+mod surplus;
 pub mod waiter;
 
 use std::any::Any;
@@ -48,6 +50,16 @@ pub enum StartedReservation {
     Ready(Result<TimedGrant, Denied>),
     /// From a remote store. Dropping the future cancels the reservation.
     Pending(BoxFuture<'static, Result<TimedGrant, Denied>>),
+}
+
+impl StartedReservation {
+    #[cfg(feature = "redis")]
+    async fn wait_for_decision(self) -> Result<TimedGrant, Denied> {
+        match self {
+            Self::Ready(decision) => decision,
+            Self::Pending(decision) => decision.await,
+        }
+    }
 }
 
 /// What a wait queue needs of the limit that it serves. No method blocks on the network.

@@ -204,6 +204,20 @@ impl WaitQueue {
         state.waiting.is_empty() && state.lateness.get_catch_up_time(now).is_none()
     }
 
+    /// The permits of the waiters before `ticket` that have no reservation. `None` if none is before it.
+    #[cfg(feature = "redis")]
+    pub fn count_unreserved_permits(&self, ticket: u64) -> Option<u64> {
+        let state = lock_mutex(&self.state);
+        let permits @ 1.. = state.waiting.count_permits_ahead(ticket) else { return None };
+        let reserved_permits = match &state.reservation {
+            Some(HeadReservation { stage: Stage::Held { grant, .. }, .. }) => {
+                grant.grant.get_permits()
+            }
+            _ => 0,
+        };
+        Some(u64::try_from(permits).unwrap_or(u64::MAX).saturating_sub(reserved_permits))
+    }
+
     /// Whether the waiter with this ticket, or a later one, has found another in the queue.
     pub fn was_shared_since(&self, ticket: u64) -> bool {
         lock_mutex(&self.state).last_shared_ticket >= Some(ticket)

@@ -2,9 +2,9 @@
 
 use crate::rate::SECOND;
 
-/// They proceed within this fraction of the pause, or within `MAX_DURATION` if that is shorter.
+/// They proceed within this fraction of the pause, or within `MAX_RAMP_TIME` if that is shorter.
 const PAUSE_DIVISOR: u64 = 4;
-const MAX_DURATION: u64 = SECOND;
+pub const MAX_RAMP_TIME: u64 = SECOND;
 
 /// The queue may show fewer waiters than there are, since joint ones can stand in another.
 const MIN_WAITER_COUNT: usize = 16;
@@ -21,7 +21,7 @@ impl Ramp {
     pub fn record_pause(&mut self, pause_end: u64, now: u64) {
         if pause_end > now && pause_end != self.pause_end {
             let end =
-                pause_end.saturating_add(((pause_end - now) / PAUSE_DIVISOR).min(MAX_DURATION));
+                pause_end.saturating_add(((pause_end - now) / PAUSE_DIVISOR).min(MAX_RAMP_TIME));
             *self = Self { pause_end, end, next_release_at: 0 };
         }
     }

@@ -6,8 +6,7 @@ use std::task::{Context, Poll, Waker, ready};
 
 use super::entries::{WaitRequest, create_ticket};
 use super::queue::WaitProgress;
-use super::{BoxFuture, QueueRef, QueueStore, StartedReservation, TimedStore, can_bypass_queue};
-use crate::algorithm::Request;
+use super::{BoxFuture, QueueRef, QueueStore, TimedStore};
 use crate::clock::{DEFAULT_SLACK, create_thread_waker};
 use crate::outcome::{Denied, Grant, NEVER, to_nanos};
 
@@ -82,21 +81,22 @@ pub async fn wait_for_grant(
     permits: u64,
     timeout: u64,
 ) -> Result<Grant, Denied> {
-    // Remote calls that need no wait go in parallel, and a refusal refreshes the queue's estimates.
-    if store.is_remote() && can_bypass_queue(store, permits) {
-        let decision = match store.start_reservation(Request::new(permits, 0)) {
-            StartedReservation::Ready(decision) => decision,
-            StartedReservation::Pending(decision) => decision.await,
+    let create_request =
+        || WaitRequest::new(store, create_ticket(), permits, timeout, store.get_slack());
+    #[cfg(feature = "redis")]
+    if store.is_remote() {
+        let limits = [super::joint::JointLimit { store, permits, timeout }];
+        let waiting = async {
+            wait_in_queue(store, create_request())
+                .await
+                .map(|grant| vec![grant])
+                .map_err(|denied| (0, denied))
         };
-        if let Ok(timed) = decision {
-            return Ok(timed.grant);
-        }
+        let result =
+            Box::pin(super::surplus::wait_or_take_surplus(&limits, store, false, waiting)).await;
+        return result.map(|mut grants| grants.remove(0)).map_err(|(_, denied)| denied);
     }
-    wait_in_queue(
-        store,
-        WaitRequest::new(store, create_ticket(), permits, timeout, store.get_slack()),
-    )
-    .await
+    wait_in_queue(store, create_request()).await
 }
 
 /// A wait for permits that a `poll` method can own. It allocates only if it queues, and dropping it

@@ -12,6 +12,9 @@ use crate::wait::entries::{WaitRequest, WaiterKind, create_ticket};
 /// A transfer that waits moves about this many nanoseconds of the rate at once.
 const CHUNK_NANOS: u64 = 10_000_000;
 
+/// The same on Redis, where each chunk takes a round trip.
+const REMOTE_CHUNK_NANOS: u64 = 100_000_000;
+
 /// A whole burst is shared out in this many turns.
 const TURNS_PER_BURST: u64 = 64;
 
@@ -32,8 +35,9 @@ struct Lengths {
 
 fn compute_lengths(limit: &dyn Limit) -> Lengths {
     let mut lengths = Lengths { chunk: u64::MAX, turn: u64::MAX, run: u64::MAX, paced: u64::MAX };
+    let chunk_nanos = if limit.is_remote() { REMOTE_CHUNK_NANOS } else { CHUNK_NANOS };
     for burst in limit.get_bursts().into_iter().flatten() {
-        let (Burst { kind, status, .. }, earned) = (burst, burst.get_earned_permits(CHUNK_NANOS));
+        let (Burst { kind, status, .. }, earned) = (burst, burst.get_earned_permits(chunk_nanos));
         let max_awaited = match kind {
             // What is earned while the timer is late must fit too.
             BurstKind::Bucket => status.limit / 2,

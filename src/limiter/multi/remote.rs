@@ -11,7 +11,7 @@ use crate::clock::create_thread_waker;
 use crate::limiter::erased::get_limit;
 use crate::outcome::{Denied, Grant};
 use crate::redis::reservation::{CancellableReservation, KeyCalls};
-use crate::store::multi::{Participants, Probe};
+use crate::store::multi::{Participants, Probe, conclude_decided};
 
 #[inline(always)]
 pub fn has_remote_key(requests: &[(impl SyncRateLimiter, u64)]) -> bool {
@@ -39,14 +39,11 @@ pub async fn try_acquire_mixed(
     }
     let reservation = CancellableReservation::start_reservation(calls, Request::new(0, 0));
     let grants = reservation.wait_for_decision().await.map_err(|(_, denied)| denied)?;
-    let decision = reserve_charges(requests, &mut charges, 0);
-    for (index, grant) in zip(indices, grants) {
-        match decision {
-            Ok(()) => charges[index].decision = Ok(grant.timed.grant),
-            Err(_) => _ = get_limit(&requests[index].0).refund_grant(&grant.timed.grant),
-        }
-    }
-    decision.map_err(|(_, denied)| denied)?;
+    let refusal = reserve_charges(requests, &mut charges, 0).err().map(|(_, denied)| denied);
+    conclude_decided(indices.len(), refusal, |part| {
+        get_limit(&requests[indices[part]].0).refund_grant(&grants[part].timed.grant);
+    })?;
+    zip(indices, grants).for_each(|(index, grant)| charges[index].decision = Ok(grant.timed.grant));
     split_grants(requests, &mut charges);
     Ok(collect_grants(charges))
 }

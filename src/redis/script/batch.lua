@@ -53,6 +53,8 @@ local function find_rate_state(key_index, legacy_index, policy, preferred_index,
   return state
 end
 
+-- A key of its own marks each report that has been applied, since it may be sent again.
+local report_ttls, MAX_REPORT_TTL = {}, 600000000
 local replies, reply_count, has_refunded = { '' }, 1, false
 local member_states, member_permits, member_waits, member_flags = {}, {}, {}, {}
 local calls, offset = ARGV[2], 1
@@ -62,18 +64,19 @@ while offset <= calls_length and scanned_count < MAX_SCANNED_COUNT do
   -- The members of one call: all are probed before any is charged.
   local member_count, wait, is_granted = 0, -MAX_WAIT, true
   local duration, lag, run_bytes, later_permits = 0, 0, 0, MAX_WAIT
-  local operation, has_next
+  local operation, has_next, report_index
   repeat
-    local has_options, key_index, policy_index, permits, debt_permits, debt_repaid_at, state, must_exist
-    operation, has_next, has_options, key_index, policy_index, permits, debt_permits, debt_repaid_at, offset =
-      unpack_struct('<BBBHHddd', calls, offset)
+    local has_options, key_index, policy_index, permits, debt_permits, debt_repaid_at, seen_at, state, must_exist
+    operation, has_next, has_options, key_index, policy_index, permits, debt_permits, debt_repaid_at, seen_at, offset =
+      unpack_struct('<BBBHHdddd', calls, offset)
     local policy, flags, own_wait = policies[policy_index], 0, 0
     local algorithm = policy.algorithm
     if has_options == 1 then
-      local legacy_index, preferred_index, first_source, second_source
+      local legacy_index, preferred_index, first_source, second_source, marker_index
       -- With `run_bytes`, this is the sum of the calls that follow, which are skipped if it is granted.
-      duration, lag, run_bytes, must_exist, legacy_index, preferred_index, first_source, second_source, offset =
-        unpack_struct('<ddHBHHHH', calls, offset)
+      duration, lag, run_bytes, must_exist, legacy_index, preferred_index, first_source, second_source, marker_index, offset =
+        unpack_struct('<ddHBHHHHH', calls, offset)
+      report_index = marker_index > 0 and marker_index or report_index
       state = find_rate_state(key_index, legacy_index, policy, preferred_index, first_source, second_source)
     else
       state = states[key_index] or algorithm.load_state(key_index, 0, policy)
@@ -84,13 +87,13 @@ while offset <= calls_length and scanned_count < MAX_SCANNED_COUNT do
       state = algorithm.change_policy(state, policy, operation == STATUS or operation == REFUND, operation == STATUS)
       flags = (state.policy ~= policy or state.is_copy) and HAS_OTHER_POLICY or 0
     end
-    if not state.exists and not state.is_foreign then
-      if must_exist == 1 then
-        flags, is_granted = flags + IS_MISSING, false
-      elseif debt_repaid_at > now then
-        -- The caller knows of a debt that the server has lost.
-        algorithm.add_debt(state, debt_permits, debt_repaid_at)
-        state.exists, state.is_dirty, flags = true, true, flags + WAS_LOST
+    if must_exist == 1 and not state.exists and not state.is_foreign then
+      flags, is_granted = flags + IS_MISSING, false
+    elseif debt_repaid_at > now and (state.expires_at < debt_repaid_at or state.created_at > seen_at or policy.kind == FIXED) then
+      -- The server may have lost a debt that the caller has seen, since an expiry never moves back.
+      if flags == 0 and not state.is_foreign and not (state.created_at > seen_at and state.created_at % 1 > 0)
+        and algorithm.restore_debt(state, debt_permits, debt_repaid_at, seen_at) then
+        state.exists, state.is_dirty, flags = true, true, WAS_LOST
       end
     end
     local paused_until = state.paused_until
@@ -139,12 +142,13 @@ while offset <= calls_length and scanned_count < MAX_SCANNED_COUNT do
         algorithm.apply_status(state, policy, granted, granted_at, later_permits)
         algorithm.mark_follower(member_states[member_count], state.expires_at)
       end
-    elseif operation == PAUSE or operation == REPORT then
+    elseif operation == PAUSE or operation == REPORT and not stored[report_index] then
       if duration > 0 then
         extend_pause(state, now + duration)
       end
       if permits > 0 then
         algorithm.add_debt(state, permits, now + due)
+        report_ttls[report_index or 0] = max(report_ttls[report_index or 0] or 0, min(due, MAX_REPORT_TTL))
       end
       state.exists, state.is_dirty = true, true
     elseif operation == RESET and state.exists then
@@ -189,6 +193,12 @@ for key_index, state in pairs(states) do
   if state.is_foreign then
     reply_count = reply_count + 1
     replies[reply_count] = pack('<H', key_index)
+  end
+end
+
+for key_index, ttl in pairs(report_ttls) do
+  if key_index > 0 then
+    call('SET', KEYS[key_index], '', 'PX', format_ttl(now + ttl))
   end
 end
 

@@ -96,11 +96,22 @@ function bucket.load_state(key_index, legacy_index, policy)
   return state
 end
 
--- A debt may be sent twice, so the sum is capped. One burst more than a full bucket's leaves it full whatever is refunded.
+function bucket.restore_debt(state, permits, repaid_at)
+  local policy, backlog = state.policy, state.backlog
+  state.backlog = max(backlog, min((repaid_at - now) * policy.parts, permits * policy.interval))
+  return state.backlog > backlog + policy.parts
+end
+
+-- The permits may be reservations that were not due before `repaid_at` less a burst.
 function bucket.add_debt(state, permits, repaid_at)
-  local policy, backlog = state.policy, max(state.backlog, 0)
+  local policy = state.policy
   local debt = max(repaid_at - now, 0) * policy.parts
-  state.backlog = max(backlog, min(backlog + min(debt, permits * policy.interval), 2 * max(policy.tolerance, debt)))
+  state.backlog = min(max(state.backlog, 0) + min(debt, permits * policy.interval), MAX_WAIT * policy.parts)
+  if debt > state.backlog + policy.interval or debt > policy.tolerance then
+    local horizon, deferred_due, _, changed_at, max_rate, change_slack, _, records = read_ledger(state)
+    state.ledger = pack(LEDGER, max(horizon, deferred_due, repaid_at), 0, 0, changed_at, max_rate, change_slack, 0) .. records
+  end
+  state.backlog = max(state.backlog, debt)
 end
 
 -- Microseconds from now until `permits` fit, and whether a bounded queue has room for them.

@@ -1,7 +1,7 @@
 -- A fixed window, as algorithm/fixed_window.rs has it. `newest` starts a list of the windows that have not
 -- ended, each with its `previous` one. All but the newest are closed.
 local fixed = {}
-local FIXED_STATE, FIXED_WINDOW = '<Bddddd', '<ddd'
+local FIXED_STATE, FIXED_WINDOW = '<Bdddddd', '<ddd'
 
 -- The policy's window that holds `time`. Beyond a calendar's boundaries, each is a period long.
 local function create_window(policy, time)
@@ -44,7 +44,7 @@ function fixed.change_policy(state, policy, keeps_schedule)
   state.policy, state.needs_conversion = policy, keeps_schedule
   if not keeps_schedule and (state.period ~= policy.period or state.zone ~= policy.zone) then
     local newest = state.newest
-    state.newest, state.period, state.zone, state.created_at = nil, policy.period, policy.zone, now
+    state.newest, state.period, state.zone, state.created_at, state.lowered_at = nil, policy.period, policy.zone, now, now
     if newest then
       find_window(state, max(newest.start, now), true).used = newest.used
     end
@@ -70,10 +70,10 @@ end
 
 function fixed.load_state(key_index, _, policy)
   local value = stored[key_index]
-  local version, period, zone, paused_until, created_at, expires_at, newest = nil, policy.period, policy.zone, 0, now, 0
-  if value and #value >= 41 and #value % 24 == 17 then
-    version, period, zone, paused_until, created_at, expires_at = unpack_struct(FIXED_STATE, value)
-    for offset = 42, #value, 24 do
+  local version, period, zone, paused_until, created_at, expires_at, lowered_at, newest = nil, policy.period, policy.zone, 0, now, 0, 0
+  if value and #value >= 49 and #value % 24 == 1 then
+    version, period, zone, paused_until, created_at, expires_at, lowered_at = unpack_struct(FIXED_STATE, value)
+    for offset = 50, #value, 24 do
       local start, finish, used = unpack_struct(FIXED_WINDOW, value, offset)
       newest = finish > now and { start = start, finish = finish, used = used, previous = newest } or newest
     end
@@ -81,8 +81,18 @@ function fixed.load_state(key_index, _, policy)
   return {
     key = KEYS[key_index], policy = policy, period = period, zone = zone, newest = newest, paused_until = paused_until,
     created_at = created_at, expires_at = expires_at, exists = version == 2, is_new = not value, is_foreign = value and version ~= 2,
-    needs_conversion = period ~= policy.period or zone ~= policy.zone,
+    lowered_at = lowered_at, needs_conversion = period ~= policy.period or zone ~= policy.zone,
   }
+end
+
+-- A window's expiry does not show its grants, so this goes by whether any were returned since `seen_at`.
+function fixed.restore_debt(state, permits, repaid_at, seen_at)
+  local found = find_window(state, repaid_at - 1)
+  local is_lost = permits > found.used and state.lowered_at < seen_at and (found.start <= seen_at or found.used == 0)
+  if is_lost then
+    find_window(state, repaid_at - 1, true).used = permits
+  end
+  return is_lost
 end
 
 function fixed.add_debt(state, permits, repaid_at)
@@ -123,7 +133,7 @@ end
 
 function fixed.refund_charge(state, returned, _, due)
   local found = find_window(state, due)
-  found.used = max(found.used - returned, 0)
+  found.used, state.lowered_at = max(found.used - returned, 0), now
   -- A later window that nothing is left in opens the one before it again.
   while state.newest and state.newest.used == 0 and state.newest.start > now do
     state.newest = state.newest.previous
@@ -131,7 +141,7 @@ function fixed.refund_charge(state, returned, _, due)
 end
 
 function fixed.reset_state(state)
-  state.newest = nil
+  state.newest, state.lowered_at = nil, now
 end
 
 function fixed.get_status(state)
@@ -151,5 +161,5 @@ function fixed.save_state(state)
   while kept do
     windows, kept = pack(FIXED_WINDOW, kept.start, kept.finish, kept.used) .. windows, kept.previous
   end
-  write_string(state, pack(FIXED_STATE, 2, state.period, state.zone, paused_until, state.created_at, expires_at) .. windows, expires_at)
+  write_string(state, pack(FIXED_STATE, 2, state.period, state.zone, paused_until, state.created_at, expires_at, state.lowered_at) .. windows, expires_at)
 end

@@ -77,7 +77,7 @@ function server.add_charge(state, permits, due, granted_at)
 end
 
 function server.refund_charge(state, returned, _, due, granted_at)
-  if granted_at >= state.logged_from and due < max(state.ends_at, now + 1) then
+  if (granted_at >= state.logged_from or granted_at > state.status_granted_at) and due < max(state.ends_at, now + 1) then
     record_permits(state, granted_at, -returned)
   end
 end

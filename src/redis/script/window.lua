@@ -207,6 +207,14 @@ function window.check_commands(state)
   state.used, state.permits, state.expires_at = 0, 0, 0
 end
 
+function window.restore_debt(state, permits, repaid_at, seen_at)
+  local is_lost = permits > state.used and (state.created_at > seen_at or max(state.expires_at, state.min_expiry or 0) < repaid_at)
+  if is_lost then
+    append_batch(state, repaid_at - state.policy.period, permits - state.used)
+  end
+  return is_lost
+end
+
 function window.add_debt(state, permits, repaid_at)
   if repaid_at > now then
     append_batch(state, repaid_at - state.policy.period, permits)

@@ -14,6 +14,8 @@ use super::{count_granted, create_hourly, create_rule_set};
 use crate::http::Log;
 use crate::support::millis;
 
+const HOUR: std::time::Duration = std::time::Duration::from_secs(3_600);
+
 fn create_timed_server(url: &str, timeout_millis: u64) -> Server {
     Server::from_url(url).unwrap().with_timeout(millis(timeout_millis))
 }
@@ -185,6 +187,67 @@ async fn fallback_grants_of_every_process_are_charged_on_recovery() {
         };
         tokio::join!(check_policy(policy), run_outage);
     }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn reservations_of_fallback_keep_their_due_times() {
+    let node = Node::start_node("").await;
+    let proxy = Proxy::start_proxy(&node).await;
+    let key = RedisLimiter::new(create_server(&proxy.get_url()), "n", create_hourly(4));
+    key.select_key("k").pause_grants(20 * HOUR).await;
+    let mut due_hours = Vec::new();
+    for is_refusing in [true, false] {
+        proxy.is_refusing.store(is_refusing, Relaxed);
+        wait_until("recovery", async || !key.is_degraded()).await;
+        for _ in 0..4 {
+            let delay = key.reserve("k", 1, 99 * HOUR).await.unwrap().delay();
+            due_hours.push(delay.div_duration_f64(HOUR).round() as u64);
+        }
+    }
+    assert_eq!(due_hours, [20, 20, 20, 20, 21, 22, 23, 24]);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn report_without_reply_is_applied_once() {
+    let node = Node::start_node("").await;
+    let proxy = Proxy::start_proxy(&node).await;
+    for policy in list_policies(100) {
+        let limiter = RedisLimiter::new(create_timed_server(&proxy.get_url(), 1_000), "n", policy);
+        proxy.is_refusing.store(true, Relaxed);
+        assert_eq!(count_granted(&limiter, "k", 20).await, 20);
+        proxy.is_refusing.store(false, Relaxed);
+        limiter.check_connection().await.unwrap();
+        proxy.generation.fetch_add(1, Relaxed);
+        wait_until("recovery", async || !limiter.is_degraded()).await;
+        assert_eq!(limiter.available("k").await, 80, "{policy:?}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn debt_is_restored_to_key_that_is_older_or_new() {
+    let mut node = Node::start_node("").await;
+    let create_limiters =
+        || list_policies(30).map(|policy| RedisLimiter::new(node.create_server(), "n", policy));
+    let (own, other) = (create_limiters(), create_limiters());
+    let count_each = async |limiters: &[_; 3], key, call_count| {
+        join_all(limiters.iter().map(|limiter| count_granted(limiter, key, call_count))).await
+    };
+    count_each(&own, "older", 5).await;
+    node.run_command::<()>("SAVE");
+    assert_eq!(
+        [count_each(&own, "older", 20).await, count_each(&own, "new", 20).await],
+        [[20; 3]; 2]
+    );
+    node.kill_process();
+    node.restart_process().await;
+    count_each(&other, "new", 1).await;
+    assert_eq!(
+        [count_each(&own, "older", 30).await, count_each(&own, "new", 30).await],
+        [[5; 3], [10; 3]]
+    );
 }
 
 #[tokio::test]

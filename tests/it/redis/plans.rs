@@ -100,6 +100,30 @@ async fn added_rate_starts_unused_and_others_keep_their_state() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn rate_of_override_follows_its_period() {
+    let node = Node::start_node("").await;
+    for policy in ["token-bucket", "sliding-window", "fixed-window"] {
+        for backend in list_backends(&node) {
+            let settings = |[a, b]: [&str; 2]| {
+                format!("policy='{policy}', rate='99/h', overrides={{ a={a}, b={b} }}")
+            };
+            let rules = create_rules(&backend, &settings(["'10/9000h'", "'90/9000h'"]));
+            let count_both =
+                async || [count_granted(&rules, "a").await, count_granted(&rules, "b").await];
+            assert_eq!(count_both().await, [10, 25]);
+            for (plans, expected) in [
+                (["['10/9000h', '90/1000h']", "['90/9000h', '10/1000h']"], [0, 10]),
+                (["'10/9000h'", "'10/1000h'"], [0, 0]),
+            ] {
+                rules.reload_config(parse_config(&backend, &settings(plans))).unwrap();
+                assert_eq!(count_both().await, expected, "{policy} {plans:?} {backend}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn rate_added_in_rolling_deploy_holds_on_new_replicas() {
     let node = Node::start_node("").await;
     let [_, backend] = list_backends(&node);

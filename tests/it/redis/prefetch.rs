@@ -114,12 +114,15 @@ async fn ceiling_holds_in_every_span() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn pause_and_new_policy_stop_held_permits() {
+async fn pause_debt_and_new_policy_stop_held_permits() {
     let node = Node::start_node("").await;
     let [hot, _] = create_pair(&node, create_hourly(100_000));
     assert_eq!(count_granted(&hot, "paused", 500).await, 500);
     hot.select_key("paused").pause_grants(millis(60_000)).await;
     assert_eq!(count_granted(&hot, "paused", 9).await + count_granted(&hot, "k", 500).await, 500);
+    assert_eq!(count_granted(&hot, "charged", 500).await, 500);
+    hot.select_key("charged").charge_permits(100_000).await;
+    assert_eq!(count_granted(&hot, "charged", 9).await, 0);
     hot.set_policy(create_hourly(2));
     assert_eq!(count_granted(&hot, "k", 9).await, 2);
 }

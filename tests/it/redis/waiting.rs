@@ -5,12 +5,12 @@ use std::time::Instant;
 
 use atomic_limiter::http::{Decision, RequestHead, RuleSet};
 use atomic_limiter::redis::RedisLimiter;
-use atomic_limiter::{Rate, SlidingWindow};
+use atomic_limiter::{Rate, SlidingWindow, TokenBucket, acquire_all};
 use futures::future::join_all;
 use http::{HeaderMap, Method};
 
 use super::create_rule_set;
-use super::server::Node;
+use super::server::{Node, Proxy, create_server};
 use crate::support::millis;
 
 const RULES: &str = "rule=[
@@ -93,4 +93,32 @@ async fn replicas_waiters_get_rate_of_window() {
     join_all((0..4).map(run_replica)).await;
     assert!(start.elapsed() >= millis(3_500), "{:?}", start.elapsed());
     println!("80 permits in {:?}", start.elapsed());
+}
+
+/// One round trip for each waiter would take 100 s.
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn waiters_are_not_limited_by_round_trip() {
+    let node = Node::start_node("").await;
+    let proxy = Proxy::start_proxy(&node).await;
+    proxy.delay_millis.store(100, Relaxed);
+    let limiter = RedisLimiter::new(
+        create_server(&proxy.get_url()),
+        "n",
+        TokenBucket::new(Rate::per_second(500)),
+    );
+    let run_waiters = async |keys: [&str; 2]| {
+        let ([first, second], start) = (keys.map(|key| limiter.select_key(key)), Instant::now());
+        first.charge_permits(500).await;
+        let wait_for_permit = async |_| match keys[1] {
+            "" => first.acquire(1).await.map(drop),
+            _ => acquire_all([(&first, 1), (&second, 1)]).await.map(drop),
+        };
+        assert!(join_all((0..1_000).map(wait_for_permit)).await.iter().all(Result::is_ok));
+        assert!(start.elapsed() >= millis(2_000), "{:?}", start.elapsed());
+        println!("{keys:?}: {:?}", start.elapsed());
+    };
+    for keys in [["single", ""], ["first", "second"]] {
+        tokio::time::timeout(millis(30_000), run_waiters(keys)).await.unwrap();
+    }
 }
