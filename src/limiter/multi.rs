@@ -219,13 +219,25 @@ pub fn try_acquire_all<const N: usize>(
     requests: [(&dyn SyncRateLimiter, u64); N],
 ) -> Result<[Grant; N], Denied> {
     let requests = requests.map(|(limiter, permits)| (get_limit(limiter), permits));
-    #[cfg(feature = "redis")]
-    if remote::has_remote_key(&requests) {
-        return Ok(remote::block_for_mixed(requests.into())?
-            .try_into()
-            .expect("each request has a grant"));
+    let mut charges = requests.each_ref().map(Charge::new);
+    if let Err(denied) = try_acquire_charges(&requests, &mut charges) {
+        let grants = decide_refused(requests.into_iter(), denied)?;
+        zip(&mut charges, grants).for_each(|(charge, grant)| charge.decision = Ok(grant));
     }
-    try_acquire_array(requests)
+    Ok(charges.each_mut().map(Charge::take_grant))
+}
+
+/// A key on Redis refuses every probe, so that other limiters pay nothing for it.
+#[inline(always)]
+fn decide_refused(
+    _requests: impl Iterator<Item = (impl SyncRateLimiter, u64)> + Clone,
+    denied: Denied,
+) -> Result<Vec<Grant>, Denied> {
+    #[cfg(feature = "redis")]
+    if _requests.clone().any(|request| remote::has_remote_key(&[request])) {
+        return remote::block_for_mixed(_requests.collect());
+    }
+    Err(denied)
 }
 
 #[inline(always)]
@@ -305,11 +317,8 @@ pub fn try_acquire_all_iter<L: SyncRateLimiter>(
     requests: impl IntoIterator<Item = (L, u64)>,
 ) -> Result<Vec<Grant>, Denied> {
     let requests: Vec<_> = requests.into_iter().collect();
-    #[cfg(feature = "redis")]
-    if remote::has_remote_key(&requests) {
-        return remote::block_for_mixed(requests);
-    }
-    try_acquire_slice(&requests)
+    let borrowed = requests.iter().map(|(limiter, permits)| (limiter, *permits));
+    try_acquire_slice(&requests).or_else(|denied| decide_refused(borrowed, denied))
 }
 
 fn try_acquire_slice(requests: &[(impl SyncRateLimiter, u64)]) -> Result<Vec<Grant>, Denied> {

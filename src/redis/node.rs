@@ -1,7 +1,8 @@
 //! A node client: one node's connection, its queue of calls, and whether it is answering.
 //!
 //! A call goes at once if no batch is in flight. Otherwise calls gather until a batch is full, the
-//! last reply has come, or a millisecond has passed.
+//! last reply has come, or a millisecond has passed. After a large batch they gather until there are as
+//! many again, since its callers return one by one and each script call has a fixed cost.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -30,6 +31,7 @@ use crate::sync::lock_mutex;
 const MAX_BATCH_CALLS: usize = 128;
 const MAX_BATCH_MEMBERS: usize = 256;
 
+const MIN_LARGE_BATCH_CALLS: usize = 16;
 const MAX_BATCHES_IN_FLIGHT: usize = 64;
 const MAX_QUEUED_CALLS: usize = 65_536;
 const MAX_GATHER_TIME: Duration = Duration::from_millis(1);
@@ -109,7 +111,7 @@ impl Node {
         let (mut flights, mut lanes) = (JoinSet::new(), Vec::new());
         let (mut queue, mut received) = (VecDeque::new(), Vec::new());
         let mut gather_timer = pin!(sleep(Duration::ZERO));
-        let mut sent_at = Instant::now();
+        let (mut sent_at, mut expected_count) = (Instant::now(), 0);
         loop {
             let is_open = poll_fn(|context| {
                 while let Poll::Ready(Some(lane)) = flights.poll_join_next(context) {
@@ -126,7 +128,9 @@ impl Node {
                 }
                 if queue.is_empty() || flights.len() >= MAX_BATCHES_IN_FLIGHT {
                     return Poll::Pending;
-                } else if flights.is_empty() || queue.len() >= MAX_BATCH_CALLS {
+                } else if queue.len()
+                    >= if flights.is_empty() { expected_count } else { MAX_BATCH_CALLS }
+                {
                     return Poll::Ready(true);
                 } else if gather_timer.deadline() != sent_at + MAX_GATHER_TIME {
                     gather_timer.set(sleep_until(sent_at + MAX_GATHER_TIME));
@@ -136,6 +140,7 @@ impl Node {
             let (true, Some(router)) = (is_open.await, self.router.upgrade()) else { return };
             sent_at = Instant::now();
             let calls = self.take_calls(&mut queue, sent_at);
+            expected_count = if calls.len() >= MIN_LARGE_BATCH_CALLS { calls.len() } else { 0 };
             if !calls.is_empty() {
                 let (lane, node) = (lanes.pop().unwrap_or_else(Lane::new), Arc::clone(&self));
                 let flight = Batch::new(router, node, lane, calls).send_batch();

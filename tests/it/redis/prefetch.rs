@@ -39,6 +39,20 @@ async fn hot_key_is_decided_locally_and_returns_what_it_holds() {
     }
 }
 
+/// Otherwise a bucket would earn the permits back before they are spent.
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn permits_are_charged_as_of_end_of_their_hold() {
+    let node = Node::start_node("").await;
+    let [hot, observer] =
+        create_pair(&node, TokenBucket::new(Rate::per_second(100_000)).with_burst(4_000_000));
+    wait_until("a charge of most of a second", async || {
+        count_granted(&hot, "k", 100).await;
+        (3_800_000..3_950_000).contains(&observer.available("k").await)
+    })
+    .await;
+}
+
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn key_with_little_traffic_holds_nothing() {
