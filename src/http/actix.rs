@@ -12,9 +12,9 @@ use actix_web::http::header;
 use actix_web::{Error, HttpMessage, HttpResponse};
 use bytes::Bytes;
 
-use super::fields::{FieldName, FieldSink};
-use super::rule_set::Progress;
 use super::{ActualCost, Decision, RequestHead, RuleSet};
+use crate::http::engine::rule_set::Progress;
+use crate::http::response::fields::{FieldName, FieldSink};
 
 type CopyExtension = fn(&ServiceRequest, &mut Extensions);
 

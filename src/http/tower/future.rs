@@ -7,7 +7,7 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::ResponseBody;
-use crate::http::decision::Outcome;
+use crate::http::engine::decision::Outcome;
 use crate::http::{Admission, Decision, RequestHead, RuleSet};
 use crate::wait::BoxFuture;
 

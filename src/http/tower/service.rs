@@ -4,7 +4,7 @@ use ::http::{Request, Response};
 use tower_service::Service;
 
 use super::{ResponseBody, ResponseFuture};
-use crate::http::rule_set::Progress;
+use crate::http::engine::rule_set::Progress;
 use crate::http::{Decision, RequestHead, RuleSet};
 
 /// The service that a [`RateLimitLayer`](super::RateLimitLayer) makes.

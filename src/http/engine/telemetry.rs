@@ -4,13 +4,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crossbeam_utils::CachePadded;
 
-use super::RequestHead;
 use super::compile::CompiledRule;
-use super::timer::RuleClock;
+use crate::http::RequestHead;
+use crate::http::state::timer::RuleClock;
 use crate::outcome::Denied;
 use crate::{Limiter, Rate, TokenBucket};
 
-pub(super) const MISSING_PEER: &str = "The rate limiter needs the client's address, and the server supplied none. With axum, turn on \
+pub(crate) const MISSING_PEER: &str = "The rate limiter needs the client's address, and the server supplied none. With axum, turn on \
     atomic-limiter's `axum` feature and serve `app.into_make_service_with_connect_info::<SocketAddr>()`. Elsewhere, put \
     the peer's `SocketAddr` in the request's extensions, or set `Builder::peer`.\n";
 
@@ -21,14 +21,14 @@ static ERROR_EVENTS: Limiter<TokenBucket> =
     Limiter::const_new(TokenBucket::new(Rate::per_minute(10)));
 
 #[cold]
-pub(super) fn log_missing_peer() {
+pub(crate) fn log_missing_peer() {
     if ERROR_EVENTS.try_acquire().is_ok() {
         tracing::error!("{}", MISSING_PEER.trim_end());
     }
 }
 
 #[cold]
-pub(super) fn log_invalid_plan(rule: &str, cause: &str) {
+pub(crate) fn log_invalid_plan(rule: &str, cause: &str) {
     if ERROR_EVENTS.try_acquire().is_ok() {
         tracing::error!(
             ?rule,
@@ -39,7 +39,7 @@ pub(super) fn log_invalid_plan(rule: &str, cause: &str) {
 }
 
 /// Logs refusals at a bounded rate, so that a flood of requests is not a flood of events.
-pub(super) struct RefusalLog {
+pub(crate) struct RefusalLog {
     events: Limiter<TokenBucket, RuleClock>,
     dropped_count: AtomicU64,
 }
@@ -73,7 +73,7 @@ impl RefusalLog {
 }
 
 #[derive(Default)]
-pub(super) struct RuleTelemetry {
+pub(crate) struct RuleTelemetry {
     /// Granted, then refused. Plain counters that order nothing.
     pub counts: CachePadded<[AtomicU64; 2]>,
     /// Granted, refused, and refused in a dry run. Registered on first use, after the recorder.

@@ -5,9 +5,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ::http::header::{FORWARDED, HeaderMap, HeaderName};
 use ipnet::IpNet;
 
-use super::RequestHead;
+use crate::http::RequestHead;
 
-pub(super) struct ClientIpResolver {
+pub(crate) struct ClientIpResolver {
     pub trusted_proxies: Vec<IpNet>,
     pub header: HeaderName,
     pub ipv6_mask: u128,
@@ -69,7 +69,7 @@ impl ClientIpResolver {
     }
 }
 
-pub(super) fn contains_address(networks: &[IpNet], address: IpAddr) -> bool {
+pub(crate) fn contains_address(networks: &[IpNet], address: IpAddr) -> bool {
     networks.iter().any(|network| network.contains(&address.to_canonical()))
 }
 
@@ -98,7 +98,7 @@ fn find_for_parameter(element: &[u8]) -> Option<&[u8]> {
 }
 
 /// An address, perhaps with quotes, brackets or a port.
-pub(super) fn parse_node(node: &[u8], has_port: bool) -> Option<IpAddr> {
+pub(crate) fn parse_node(node: &[u8], has_port: bool) -> Option<IpAddr> {
     let node = str::from_utf8(node).ok()?.trim().trim_matches('"');
     if let Some(bracketed) = node.strip_prefix('[') {
         return bracketed.split_once(']')?.0.parse().ok();
@@ -111,7 +111,7 @@ pub(super) fn parse_node(node: &[u8], has_port: bool) -> Option<IpAddr> {
     }
 }
 
-pub(super) fn parse_network(text: &str) -> Option<IpNet> {
+pub(crate) fn parse_network(text: &str) -> Option<IpNet> {
     let text = text.trim();
     let network = text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))?;
     // Addresses are unmapped before they are compared, so a mapped network must be too.
@@ -125,7 +125,7 @@ pub(super) fn parse_network(text: &str) -> Option<IpNet> {
 
 /// The address that the caller or the server attached to the request.
 #[inline(always)]
-pub(super) fn find_peer(request: &RequestHead<'_>) -> Option<IpAddr> {
+pub(crate) fn find_peer(request: &RequestHead<'_>) -> Option<IpAddr> {
     if request.peer.is_some() {
         return request.peer;
     }

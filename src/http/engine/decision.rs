@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::RequestHead;
 use super::admission::{Admission, AdmissionBuilder};
-use super::backend::{ClientKey, MemberHandle, Plan, PlanMember};
-use super::client_ip::{contains_address, find_peer};
 use super::compile::{CompiledRule, CompiledRules, EXEMPT_PATTERN};
-use super::fields::{HeaderTemplate, Headers, ResponseFields};
-use super::path_variants::{collect_variants, is_plain};
-use super::pattern::{Matches, Patterns};
-use super::rule::KeyKind;
 use crate::algorithm::QuotaStatus;
+use crate::http::RequestHead;
+use crate::http::paths::pattern::{Matches, Patterns};
+use crate::http::paths::variants::{collect_variants, is_plain};
+use crate::http::request::client_ip::{contains_address, find_peer};
+use crate::http::response::fields::{HeaderTemplate, Headers, ResponseFields};
+use crate::http::settings::rule::KeyKind;
+use crate::http::state::backend::{ClientKey, MemberHandle, Plan, PlanMember};
 use crate::limiter::erased::get_timed_store;
 use crate::limiter::multi::{Charge, reserve_charges};
 use crate::outcome::{Denied, Grant};
@@ -23,7 +23,7 @@ use crate::wait::TimedStore;
 use crate::wait::joint::{JointLimit, JointResult, acquire_jointly};
 
 /// A decision, before its response is made.
-pub(super) enum Outcome {
+pub(crate) enum Outcome {
     Granted(Admission),
     Refused(Arc<CompiledRule>, Arc<HeaderTemplate>, Denied),
     MissingPeer,
@@ -32,7 +32,7 @@ pub(super) enum Outcome {
 
 /// What one rule asks of one request.
 #[derive(Clone)]
-pub(super) struct RuleCharge {
+pub(crate) struct RuleCharge {
     pub rule_index: usize,
     pub permits: u64,
     pub key: ClientKey,
@@ -40,11 +40,11 @@ pub(super) struct RuleCharge {
     pub plan: Option<Plan>,
 }
 
-pub(super) type RuleCharges = SmallVec<[RuleCharge; 2]>;
+pub(crate) type RuleCharges = SmallVec<[RuleCharge; 2]>;
 
 /// One rate of one rule's charge.
 #[derive(Clone, Copy)]
-pub(super) struct MemberCharge<'a> {
+pub(crate) struct MemberCharge<'a> {
     pub rule: &'a Arc<CompiledRule>,
     pub charge: &'a RuleCharge,
     pub index: usize,
@@ -54,7 +54,7 @@ pub(super) struct MemberCharge<'a> {
 type MemberCharges<'a> = SmallVec<[MemberCharge<'a>; 3]>;
 
 /// Each member's grant, with its status if that is known or needed.
-pub(super) type MemberGrants = SmallVec<[(Grant, Option<QuotaStatus>); 3]>;
+pub(crate) type MemberGrants = SmallVec<[(Grant, Option<QuotaStatus>); 3]>;
 
 impl<'a> MemberCharge<'a> {
     pub fn iter_members(

@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::RequestHead;
+use crate::http::RequestHead;
 use crate::outcome::to_nanos;
 use crate::policy::{AnyPolicy, Policy, list_members};
 
-pub(super) type Extractor<T> = Arc<dyn Fn(&RequestHead<'_>) -> T + Send + Sync>;
+pub(crate) type Extractor<T> = Arc<dyn Fn(&RequestHead<'_>) -> T + Send + Sync>;
 
 /// The members of a policy.
-pub(super) type PolicyList = SmallVec<[AnyPolicy; 1]>;
+pub(crate) type PolicyList = SmallVec<[AnyPolicy; 1]>;
 
 /// What a rule counts requests by. The default is one count for everybody.
 ///
@@ -30,10 +30,10 @@ pub(super) type PolicyList = SmallVec<[AnyPolicy; 1]>;
 /// });
 /// ```
 #[derive(Clone)]
-pub struct Key(pub(super) KeyKind<String>);
+pub struct Key(pub(crate) KeyKind<String>);
 
 #[derive(Clone)]
-pub(super) enum KeyKind<Name> {
+pub(crate) enum KeyKind<Name> {
     Global,
     Ip,
     Header(Name),
@@ -90,24 +90,24 @@ impl fmt::Debug for Key {
 #[derive(Clone)]
 #[must_use]
 pub struct Rule {
-    pub(super) paths: Vec<String>,
-    pub(super) policy: PolicyList,
-    pub(super) name: Option<String>,
-    pub(super) key: Key,
-    pub(super) methods: Option<Vec<String>>,
-    pub(super) fixed_cost: u64,
-    pub(super) cost: Option<Extractor<u64>>,
-    pub(super) max_wait: u64,
-    pub(super) max_keys: Option<usize>,
-    pub(super) dry_run: bool,
+    pub(crate) paths: Vec<String>,
+    pub(crate) policy: PolicyList,
+    pub(crate) name: Option<String>,
+    pub(crate) key: Key,
+    pub(crate) methods: Option<Vec<String>>,
+    pub(crate) fixed_cost: u64,
+    pub(crate) cost: Option<Extractor<u64>>,
+    pub(crate) max_wait: u64,
+    pub(crate) max_keys: Option<usize>,
+    pub(crate) dry_run: bool,
     /// An empty list means no limit.
-    pub(super) overrides: Vec<(String, PolicyList)>,
-    pub(super) policy_selector: Option<Extractor<Option<PolicyList>>>,
-    pub(super) header_matches: Vec<(String, String)>,
-    pub(super) conditions: Vec<Extractor<bool>>,
-    pub(super) charge_statuses: Option<Vec<u16>>,
-    pub(super) settles_cost: bool,
-    pub(super) prefetches: bool,
+    pub(crate) overrides: Vec<(String, PolicyList)>,
+    pub(crate) policy_selector: Option<Extractor<Option<PolicyList>>>,
+    pub(crate) header_matches: Vec<(String, String)>,
+    pub(crate) conditions: Vec<Extractor<bool>>,
+    pub(crate) charge_statuses: Option<Vec<u16>>,
+    pub(crate) settles_cost: bool,
+    pub(crate) prefetches: bool,
 }
 
 impl Rule {
@@ -118,14 +118,14 @@ impl Rule {
     }
 
     /// Whether it has a closure, which no configuration file can stand in for.
-    pub(super) fn has_closure(&self) -> bool {
+    pub(crate) fn has_closure(&self) -> bool {
         matches!(self.key.0, KeyKind::Custom(_))
             || self.cost.is_some()
             || self.policy_selector.is_some()
             || !self.conditions.is_empty()
     }
 
-    pub(super) fn from_members(paths: Vec<String>, policy: PolicyList) -> Self {
+    pub(crate) fn from_members(paths: Vec<String>, policy: PolicyList) -> Self {
         Self {
             paths,
             policy,
@@ -147,7 +147,7 @@ impl Rule {
         }
     }
 
-    pub(super) fn is_global(&self) -> bool {
+    pub(crate) fn is_global(&self) -> bool {
         matches!(self.key.0, KeyKind::Global)
     }
 
@@ -226,7 +226,7 @@ impl Rule {
     }
 
     /// Chooses each request's policy, such as the plan that an authentication layer attached. `None`
-    /// leaves the rule's own, and an override takes precedence. The [module's page](super#plans) has
+    /// leaves the rule's own, and an override takes precedence. The [module's page](crate::http#plans) has
     /// an example.
     pub fn with_policy_selector<P: Policy>(
         self,
@@ -278,7 +278,7 @@ impl Rule {
         Self { charge_statuses: Some(statuses.into_iter().collect()), ..self }
     }
 
-    /// Settles each request at the [`ActualCost`](super::ActualCost) in its response, if there is one.
+    /// Settles each request at the [`ActualCost`](crate::http::ActualCost) in its response, if there is one.
     pub fn with_cost_settlement(self) -> Self {
         Self { settles_cost: true, ..self }
     }

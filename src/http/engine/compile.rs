@@ -8,32 +8,32 @@ use ::http::header::{AUTHORIZATION, PROXY_AUTHORIZATION};
 use ::http::{HeaderName, Method};
 use ipnet::IpNet;
 
-use super::backend::{ClientKey, Plan, PlanMember, RuleState};
-use super::builder::{Builder, RedisLocation, Settings};
-use super::client_ip::{ClientIpResolver, parse_network, parse_node};
-use super::fields::{HeaderTemplate, Headers};
-use super::pattern::{Pattern, Patterns};
-use super::rates::{RateId, RuleRates};
-use super::rule::{Extractor, KeyKind, PolicyList, Rule};
-use super::validation::{
-    check_rule, choose_name, compute_identity, create_resolver, parse_exempt_path,
-    parse_header_name, parse_methods,
-};
 use crate::AnyPolicy;
 use crate::KeyHasher;
 use crate::algorithm::{Algorithm, gcra::BucketKind};
 use crate::error::ConfigError;
+use crate::http::paths::pattern::{Pattern, Patterns};
+use crate::http::request::client_ip::{ClientIpResolver, parse_network, parse_node};
+use crate::http::response::fields::{HeaderTemplate, Headers};
+use crate::http::settings::builder::{Builder, RedisLocation, Settings};
+use crate::http::settings::rule::{Extractor, KeyKind, PolicyList, Rule};
+use crate::http::settings::validation::{
+    check_rule, choose_name, compute_identity, create_resolver, parse_exempt_path,
+    parse_header_name, parse_methods,
+};
+use crate::http::state::backend::{ClientKey, Plan, PlanMember, RuleState};
+use crate::http::state::rates::{RateId, RuleRates};
 use crate::limiter::limit::{Limit, charge_permits};
 use crate::rate::text::get_excerpt;
 use crate::sync::lock_mutex;
 
 /// The number that exempt patterns match with. Rules' patterns match with their index.
-pub(super) const EXEMPT_PATTERN: u32 = u32::MAX;
+pub(crate) const EXEMPT_PATTERN: u32 = u32::MAX;
 
 /// Past this many of a selector's policies, each request builds its own plan.
 const MAX_CACHED_PLANS: usize = 32;
 
-pub(super) struct CompiledRules {
+pub(crate) struct CompiledRules {
     pub rules: Vec<Arc<CompiledRule>>,
     /// `None` if every rule applies to every path.
     pub patterns: Option<Patterns>,
@@ -52,7 +52,7 @@ pub(super) struct CompiledRules {
     redis_location: RedisLocation,
 }
 
-pub(super) struct CompiledRule {
+pub(crate) struct CompiledRule {
     pub name: &'static str,
     /// Rules with one identity share their state across reloads.
     pub identity: String,
@@ -84,7 +84,14 @@ impl CompiledRule {
                 template: Arc::new(HeaderTemplate::new(headers, self.name, member)),
                 #[cfg(feature = "redis")]
                 remote: (self.state.is_remote())
-                    .then(|| super::remote::create_policy(*member, id, position, policy.len() == 1))
+                    .then(|| {
+                        crate::http::state::remote::create_policy(
+                            *member,
+                            id,
+                            position,
+                            policy.len() == 1,
+                        )
+                    })
                     .transpose()?,
             })
         };
@@ -152,12 +159,12 @@ impl CompiledRule {
     }
 }
 
-pub(super) fn describe_rule(index: usize, name: &str) -> String {
+pub(crate) fn describe_rule(index: usize, name: &str) -> String {
     format!("rule {} ({:?})", index + 1, get_excerpt(name))
 }
 
 /// Names outlive reloads in `RuleCounts` and `RuleStatus`, so each distinct one is kept.
-pub(super) fn intern_name(name: &str) -> &'static str {
+pub(crate) fn intern_name(name: &str) -> &'static str {
     static NAMES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
     let mut names = lock_mutex(&NAMES);
     let name = names.get(name).copied().unwrap_or_else(|| name.to_owned().leak());
@@ -306,8 +313,9 @@ impl CompiledRules {
         let mut state = RuleState::new(builder.clock.clone(), rule.is_global());
         #[cfg(feature = "redis")]
         {
-            let create_remote =
-                |server| super::remote::RemoteRule::new(server, rule, _name, _identity);
+            let create_remote = |server| {
+                crate::http::state::remote::RemoteRule::new(server, rule, _name, _identity)
+            };
             state.redis = self.redis.clone().map(create_remote);
         }
         Arc::new(state)

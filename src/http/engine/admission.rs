@@ -8,14 +8,14 @@ use ::http::{HeaderMap, StatusCode};
 
 use super::compile::{CompiledRule, CompiledRules};
 use super::decision::{MemberCharge, MemberGrants, RuleCharge};
-use super::fields::{FieldSink, Headers, ResponseFields};
 use crate::algorithm::QuotaStatus;
+use crate::http::response::fields::{FieldSink, Headers, ResponseFields};
 use crate::limiter::limit::{Limit, settle_grant};
 use crate::outcome::{Denied, Grant, Status};
 use crate::wait::BoxFuture;
 
 /// The tightest rule of a granted request. With
-/// [`Builder::with_status_extension`](super::Builder::with_status_extension), a handler finds it in
+/// [`Builder::with_status_extension`](crate::http::Builder::with_status_extension), a handler finds it in
 /// the request's extensions.
 ///
 /// ```
@@ -37,7 +37,7 @@ pub struct RuleStatus {
 }
 
 /// A request's real cost. A handler puts it in the response's extensions, and each rule with
-/// [`with_cost_settlement`](super::Rule::with_cost_settlement) settles its charge at it.
+/// [`with_cost_settlement`](crate::http::Rule::with_cost_settlement) settles its charge at it.
 ///
 /// ```
 /// use atomic_limiter::http::ActualCost;
@@ -49,17 +49,17 @@ pub struct RuleStatus {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ActualCost(pub u64);
 
-/// A granted request, which stays charged if this is dropped. [`RuleSet`](super::RuleSet) has an
+/// A granted request, which stays charged if this is dropped. [`RuleSet`](crate::http::RuleSet) has an
 /// example.
 #[derive(Default)]
 pub struct Admission {
     fields: Option<ResponseFields>,
-    pub(super) details: Option<Box<AdmissionDetails>>,
+    pub(crate) details: Option<Box<AdmissionDetails>>,
 }
 
 /// What few requests need.
 #[derive(Default)]
-pub(super) struct AdmissionDetails {
+pub(crate) struct AdmissionDetails {
     status: Option<RuleStatus>,
     held_charges: Vec<HeldCharge>,
     /// The index in `held_charges` of the charge that the fields describe.
@@ -76,19 +76,19 @@ struct HeldCharge {
 
 impl Admission {
     #[inline(always)]
-    pub(super) fn from_fields(fields: Option<ResponseFields>) -> Self {
+    pub(crate) fn from_fields(fields: Option<ResponseFields>) -> Self {
         Self { fields, details: None }
     }
 
     /// The tightest rule, if one applied and
-    /// [`Builder::with_status_extension`](super::Builder::with_status_extension) is set.
+    /// [`Builder::with_status_extension`](crate::http::Builder::with_status_extension) is set.
     #[inline]
     pub fn get_status(&self) -> Option<RuleStatus> {
         self.details.as_ref()?.status
     }
 
     /// Settles the request's charges by its response, and adds the rate-limit fields to `headers`.
-    /// [`RuleSet`](super::RuleSet) has an example.
+    /// [`RuleSet`](crate::http::RuleSet) has an example.
     pub async fn finish_response(
         mut self,
         status: StatusCode,
@@ -103,7 +103,7 @@ impl Admission {
     }
 
     #[inline(always)]
-    pub(super) fn write_fields(&self, headers: &mut impl FieldSink) {
+    pub(crate) fn write_fields(&self, headers: &mut impl FieldSink) {
         if let Some(fields) = &self.fields {
             fields.write_fields(headers);
         }
@@ -111,7 +111,7 @@ impl Admission {
 
     /// Returns a future if Redis has yet to confirm the settlement.
     #[inline(always)]
-    pub(super) fn start_settlement(
+    pub(crate) fn start_settlement(
         &mut self,
         status: StatusCode,
         get_cost: impl FnOnce() -> Option<ActualCost>,
@@ -179,7 +179,7 @@ impl fmt::Debug for Admission {
 }
 
 /// Collects the grants of a request with several rules or rates, or with charges to keep.
-pub(super) struct AdmissionBuilder<'a> {
+pub(crate) struct AdmissionBuilder<'a> {
     rules: &'a CompiledRules,
     delay: u64,
     details: AdmissionDetails,

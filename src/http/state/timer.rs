@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::clock::{Clock, DefaultClock, Timer};
 use crate::wait::BoxFuture;
 
-pub(super) trait DynTimer: Clock + Send + Sync {
+pub(crate) trait DynTimer: Clock + Send + Sync {
     fn start_sleep(&self, deadline: u64) -> BoxFuture<'_, ()>;
 
     fn get_slack(&self) -> Duration;
@@ -24,7 +24,7 @@ impl<T: Timer + Send> DynTimer for T {
 
 /// The default clock, unless another has been set.
 #[derive(Clone, Default)]
-pub(super) struct RuleClock(pub Option<Arc<dyn DynTimer>>);
+pub(crate) struct RuleClock(pub Option<Arc<dyn DynTimer>>);
 
 impl Clock for RuleClock {
     #[inline(always)]

@@ -7,17 +7,17 @@ use std::sync::Arc;
 use ::http::Response;
 use bytes::Bytes;
 
-use super::fields::Headers;
-use super::refusal::{Refusal, Responder};
 use super::rule::{Extractor, Rule};
-use super::timer::RuleClock;
-use super::{RateLimitLayer, RequestHead, RuleSet};
 use crate::clock::Timer;
 use crate::error::ConfigError;
+use crate::http::response::fields::Headers;
+use crate::http::response::refusal::{Refusal, Responder};
+use crate::http::state::timer::RuleClock;
+use crate::http::{RateLimitLayer, RequestHead, RuleSet};
 
 /// What both a file and code can set.
 #[derive(Clone, Default)]
-pub(super) struct Settings {
+pub(crate) struct Settings {
     pub rules: Vec<Rule>,
     pub exempt: Vec<String>,
     pub trusted_proxies: Vec<String>,
@@ -31,12 +31,12 @@ pub(super) struct Settings {
 
 /// Where the file keeps its state, so that a reload can tell whether that has changed.
 #[derive(Clone, Default, PartialEq)]
-pub(super) struct RedisLocation {
+pub(crate) struct RedisLocation {
     pub url: Option<String>,
     pub prefix: Option<String>,
 }
 
-/// Builds a [`RateLimitLayer`] or a [`RuleSet`]. It can do all that a [`Config`](super::Config) can, and more.
+/// Builds a [`RateLimitLayer`] or a [`RuleSet`]. It can do all that a [`Config`](crate::http::Config) can, and more.
 ///
 /// ```
 /// use atomic_limiter::http::{Key, RateLimitLayer, Rule};
@@ -74,12 +74,12 @@ pub(super) struct RedisLocation {
 #[must_use]
 pub struct Builder {
     /// A reload replaces these.
-    pub(super) file: Option<Settings>,
-    pub(super) code: Settings,
-    pub(super) peer: Option<Extractor<Option<IpAddr>>>,
-    pub(super) responder: Option<Responder>,
-    pub(super) clock: RuleClock,
-    pub(super) exposes_status: bool,
+    pub(crate) file: Option<Settings>,
+    pub(crate) code: Settings,
+    pub(crate) peer: Option<Extractor<Option<IpAddr>>>,
+    pub(crate) responder: Option<Responder>,
+    pub(crate) clock: RuleClock,
+    pub(crate) exposes_status: bool,
 }
 
 impl Builder {
@@ -160,7 +160,7 @@ impl Builder {
         self
     }
 
-    /// Puts a [`RuleStatus`](super::RuleStatus) in the extensions of each request that a rule
+    /// Puts a [`RuleStatus`](crate::http::RuleStatus) in the extensions of each request that a rule
     /// grants. That costs an allocation, so it is off by default.
     pub fn with_status_extension(self) -> Self {
         Self { exposes_status: true, ..self }

@@ -9,7 +9,7 @@ use super::regexes::Regexes;
 const MAX_PATTERN_BYTES: usize = 1_024;
 
 /// The numbers that the matching patterns were added with.
-pub(super) type Matches = SmallVec<[u32; 8]>;
+pub(crate) type Matches = SmallVec<[u32; 8]>;
 
 #[derive(Clone, PartialEq)]
 enum Segment {
@@ -25,7 +25,7 @@ enum Segment {
 
 /// A parsed pattern.
 #[derive(Clone)]
-pub(super) struct Pattern(Vec<Segment>);
+pub(crate) struct Pattern(Vec<Segment>);
 
 impl Pattern {
     pub fn parse_pattern(text: &str) -> Result<Self, String> {
@@ -68,7 +68,7 @@ impl Pattern {
     pub fn to_decoded(&self) -> Self {
         let decode = |segment: &Segment| match segment {
             Segment::Literal(text) => {
-                Segment::Literal(super::path_variants::decode_within_segments(text))
+                Segment::Literal(super::variants::decode_within_segments(text))
             }
             other => other.clone(),
         };
@@ -179,7 +179,7 @@ fn parse_segment(text: &str) -> Result<Segment, String> {
 
 /// A trie of segments. Matching keeps the set of nodes that the path so far can reach, so it never
 /// backtracks, and rules that the path does not lead to cost nothing.
-pub(super) struct Patterns {
+pub(crate) struct Patterns {
     nodes: Vec<Node>,
 }
 

@@ -4,19 +4,19 @@ use std::collections::{BTreeSet, HashSet};
 
 use ::http::{HeaderName, Method};
 
-use super::backend::MAX_RATE_COUNT;
 use super::builder::Settings;
-use super::client_ip::{ClientIpResolver, parse_network};
-use super::compile::intern_name;
-use super::pattern::Pattern;
 use super::rule::{KeyKind, Rule};
 use crate::AnyPolicy;
 use crate::algorithm::any::AnyAlgorithm;
 use crate::algorithm::gcra::BucketKind;
 use crate::error::ConfigError;
+use crate::http::engine::compile::intern_name;
+use crate::http::paths::pattern::Pattern;
+use crate::http::request::client_ip::{ClientIpResolver, parse_network};
+use crate::http::state::backend::MAX_RATE_COUNT;
 use crate::rate::text::get_excerpt;
 
-pub(super) fn check_rule(rule: &Rule) -> Result<(), String> {
+pub(crate) fn check_rule(rule: &Rule) -> Result<(), String> {
     let policies =
         || [&rule.policy].into_iter().chain(rule.overrides.iter().map(|(_, policy)| policy));
     let get_max_permits = |policy: &AnyPolicy| match policy.0 {
@@ -51,11 +51,11 @@ pub(super) fn check_rule(rule: &Rule) -> Result<(), String> {
     })
 }
 
-pub(super) fn normalize_path(path: &str) -> String {
+pub(crate) fn normalize_path(path: &str) -> String {
     format!("/{}", path.trim().trim_start_matches('/'))
 }
 
-pub(super) fn choose_name(
+pub(crate) fn choose_name(
     rule: &Rule,
     names: &mut HashSet<String>,
 ) -> Result<&'static str, String> {
@@ -83,7 +83,7 @@ fn number_duplicate(text: String, used: &HashSet<String>) -> String {
 
 /// An unnamed rule is identified by what it counts and by its limits. Redis keys hold a digest of
 /// this text, so it is part of the stored format.
-pub(super) fn compute_identity(rule: &Rule, identities: &mut HashSet<String>) -> String {
+pub(crate) fn compute_identity(rule: &Rule, identities: &mut HashSet<String>) -> String {
     if let Some(name) = &rule.name {
         return format!("name={}", name.trim());
     }
@@ -130,7 +130,7 @@ pub(super) fn compute_identity(rule: &Rule, identities: &mut HashSet<String>) ->
     identity
 }
 
-pub(super) fn parse_exempt_path(text: &str) -> Result<Pattern, String> {
+pub(crate) fn parse_exempt_path(text: &str) -> Result<Pattern, String> {
     let host = text.trim().split('/').next().unwrap_or_default();
     let is_ipv4 = host.contains('.')
         && host.bytes().all(|byte| byte.is_ascii_digit() || b".*-: ".contains(&byte))
@@ -144,7 +144,7 @@ pub(super) fn parse_exempt_path(text: &str) -> Result<Pattern, String> {
     Pattern::parse_pattern(text)
 }
 
-pub(super) fn create_resolver(settings: &Settings) -> Result<ClientIpResolver, ConfigError> {
+pub(crate) fn create_resolver(settings: &Settings) -> Result<ClientIpResolver, ConfigError> {
     let parse_proxy = |text: &String| {
         let cause = "it must be an address or a network, such as 10.0.0.0/8";
         parse_network(text).ok_or_else(|| {
@@ -173,11 +173,11 @@ pub(super) fn create_resolver(settings: &Settings) -> Result<ClientIpResolver, C
 const METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS CONNECT TRACE QUERY PURGE \
     PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK REPORT SEARCH";
 
-pub(super) fn parse_header_name(name: &str) -> Result<HeaderName, String> {
+pub(crate) fn parse_header_name(name: &str) -> Result<HeaderName, String> {
     name.trim().parse().map_err(|_| format!("{:?} is not a header name", get_excerpt(name)))
 }
 
-pub(super) fn parse_methods(names: &[String]) -> Result<Vec<Method>, String> {
+pub(crate) fn parse_methods(names: &[String]) -> Result<Vec<Method>, String> {
     let parse = |name: &String| {
         let known = METHODS.split(' ').find(|known| known.eq_ignore_ascii_case(name.trim()));
         known

@@ -7,12 +7,12 @@ use ::http::header::{CONTENT_TYPE, RETRY_AFTER};
 use ::http::{HeaderValue, Method, Response, StatusCode};
 use bytes::Bytes;
 
-use super::RequestHead;
 use super::fields::format_number;
+use crate::http::RequestHead;
 use crate::outcome::to_nanos;
 use crate::rate::SECOND;
 
-/// A refused request, as [`Builder::on_refusal`](super::Builder::on_refusal) sees it.
+/// A refused request, as [`Builder::on_refusal`](crate::http::Builder::on_refusal) sees it.
 ///
 /// ```
 /// let builder = atomic_limiter::http::RateLimitLayer::builder().on_refusal(|refusal| {
@@ -31,16 +31,16 @@ pub struct Refusal<'a> {
     pub retry_after: Option<Duration>,
 }
 
-pub(super) type Responder = Arc<dyn Fn(&Refusal<'_>) -> Response<Bytes> + Send + Sync>;
+pub(crate) type Responder = Arc<dyn Fn(&Refusal<'_>) -> Response<Bytes> + Send + Sync>;
 
-pub(super) fn create_text_response(status: StatusCode, text: &'static str) -> Response<Bytes> {
+pub(crate) fn create_text_response(status: StatusCode, text: &'static str) -> Response<Bytes> {
     let mut response = Response::new(Bytes::from_static(text.as_bytes()));
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, const { HeaderValue::from_static("text/plain") });
     response
 }
 
-pub(super) fn create_refusal_response(
+pub(crate) fn create_refusal_response(
     refusal: &Refusal<'_>,
     responder: Option<&Responder>,
 ) -> Response<Bytes> {

@@ -7,11 +7,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::backend::{ClientKey, MAX_RATE_COUNT, PlanMember};
-use super::compile::CompiledRule;
 use super::rates::{RateId, RateState, RuleRates};
-use super::rule::Rule;
-use super::validation::normalize_path;
 use crate::error::Checked;
+use crate::http::engine::compile::CompiledRule;
+use crate::http::settings::rule::Rule;
+use crate::http::settings::validation::normalize_path;
 use crate::rate::SECOND;
 use crate::redis::Server;
 use crate::redis::backend::{BackendOptions, RedisBackend, RemoteKey};
@@ -20,7 +20,7 @@ use crate::redis::policy::RemotePolicy;
 use crate::sync::lock_mutex;
 use crate::{AnyPolicy, FixedWindow, Rate, SlidingWindow, TokenBucket};
 
-pub(super) struct RemoteRule {
+pub(crate) struct RemoteRule {
     naming: KeyNaming,
     /// A reload can change them.
     settings: Mutex<(Server, BackendOptions)>,
@@ -37,7 +37,7 @@ fn format_position_suffix(position: usize) -> String {
     if position == 0 { String::new() } else { format!("r{position}") }
 }
 
-pub(super) fn create_policy(
+pub(crate) fn create_policy(
     policy: AnyPolicy,
     id: RateId,
     position: usize,
@@ -148,7 +148,7 @@ impl RemoteRule {
     }
 }
 
-pub(super) fn collect_backends(rates: &RuleRates) -> Vec<Arc<RedisBackend>> {
+pub(crate) fn collect_backends(rates: &RuleRates) -> Vec<Arc<RedisBackend>> {
     let states = rates.collect_states();
     states.iter().flat_map(|(_, state)| &state.remote).filter_map(OnceLock::get).cloned().collect()
 }

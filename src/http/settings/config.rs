@@ -12,16 +12,16 @@ use serde::{Deserialize, Deserializer};
 use self::rates::{RateSettings, create_policy};
 use self::setting::{NUMBER, RuleError, Setting};
 use super::builder::{Builder, Settings};
-use super::compile::describe_rule;
-use super::fields::Headers;
 use super::rule::{Key, PolicyList, Rule};
 use crate::error::ConfigError;
+use crate::http::engine::compile::describe_rule;
+use crate::http::response::fields::Headers;
 use crate::rate::text::{get_excerpt, normalize_choice, parse_duration};
 
 const RULE_FIELDS: &str = "path, rate, name, key, policy, time_zone, methods, burst, cost, max_wait, max_keys, dry_run, \
     overrides, match_headers, charge_statuses, settle_cost and prefetch";
 
-/// A rule set's settings, in any format that serde reads. The [module's page](super) lists them.
+/// A rule set's settings, in any format that serde reads. The [module's page](crate::http) lists them.
 ///
 /// ```
 /// use atomic_limiter::http::{Config, RateLimitLayer};
@@ -96,7 +96,7 @@ fn read_duration(field: &str, text: &str) -> Result<u64, String> {
 
 impl Config {
     /// A builder with these settings, to which closures, rules or a clock can be added.
-    /// The [module's page](super#plans) has an example.
+    /// The [module's page](crate::http#plans) has an example.
     ///
     /// # Errors
     /// Naming the rule or setting, and the cause.

@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::fields::HeaderTemplate;
 use super::rates::{RateState, RuleRates};
-use super::telemetry::RuleTelemetry;
 use super::timer::RuleClock;
 use crate::algorithm::QuotaStatus;
+use crate::http::engine::telemetry::RuleTelemetry;
+use crate::http::response::fields::HeaderTemplate;
 use crate::keyed::{KeyHandle, KeyedLimiter};
 use crate::limiter::limit::Limit;
 use crate::outcome::Denied;
@@ -15,10 +15,10 @@ use crate::policy::AnyPolicy;
 use crate::redis::policy::RemotePolicy;
 use crate::sync::lock_mutex;
 
-pub(super) const MAX_RATE_COUNT: usize = 4;
+pub(crate) const MAX_RATE_COUNT: usize = 4;
 
 /// One rate of a rule, or of a key's own plan.
-pub(super) struct PlanMember {
+pub(crate) struct PlanMember {
     pub policy: AnyPolicy,
     pub state: Arc<RateState>,
     pub template: Arc<HeaderTemplate>,
@@ -27,11 +27,11 @@ pub(super) struct PlanMember {
 }
 
 /// The rates that apply to a key. With none, it is unlimited.
-pub(super) type Plan = Arc<[PlanMember]>;
+pub(crate) type Plan = Arc<[PlanMember]>;
 
 /// What a request is counted against.
 #[derive(Clone)]
-pub(super) struct ClientKey {
+pub(crate) struct ClientKey {
     /// 0 for everybody, an address, or a digest. Text may be a secret, and of any length.
     pub local: u128,
     /// Its name in Redis, if the rule is shared.
@@ -42,14 +42,14 @@ pub(super) struct ClientKey {
 /// A digest that is the same in every process, and so is part of a snapshot's format. Its first
 /// byte is that of a multicast address, so it is no client's address.
 #[inline]
-pub(super) fn compute_text_key(text: &[u8]) -> u128 {
+pub(crate) fn compute_text_key(text: &[u8]) -> u128 {
     siphasher::sip128::SipHasher13::new().hash(text).as_u128() | 0xFF << 120
 }
 
-pub(super) type Keyed = KeyedLimiter<u128, AnyPolicy, RuleClock>;
-pub(super) type MemberHandle<'a> = KeyHandle<'a, u128, u128, AnyPolicy, RuleClock>;
+pub(crate) type Keyed = KeyedLimiter<u128, AnyPolicy, RuleClock>;
+pub(crate) type MemberHandle<'a> = KeyHandle<'a, u128, u128, AnyPolicy, RuleClock>;
 
-pub(super) struct RuleState {
+pub(crate) struct RuleState {
     pub telemetry: RuleTelemetry,
     pub is_global: bool,
     clock: RuleClock,

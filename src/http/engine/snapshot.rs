@@ -6,10 +6,10 @@ use std::fmt;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::RuleSet;
-use super::backend::{MAX_RATE_COUNT, compute_text_key};
-use super::rates::RateId;
 use crate::error::ConfigError;
+use crate::http::RuleSet;
+use crate::http::state::backend::{MAX_RATE_COUNT, compute_text_key};
+use crate::http::state::rates::RateId;
 use crate::keyed::snapshot::SavedTable;
 use crate::snapshot::format::{Envelope, Limits};
 
@@ -96,7 +96,7 @@ impl RuleSet {
     }
 
     /// Adds what each client of `snapshot` had used, less what it has regained since. Rules are
-    /// matched as in a [reload](super#reloading), and one that is gone or is on Redis is skipped.
+    /// matched as in a [reload](crate::http#reloading), and one that is gone or is on Redis is skipped.
     ///
     /// # Errors
     /// Never for this version of the format, whose faults are found when it is deserialized.

@@ -12,7 +12,7 @@ use crate::sync::lock_mutex;
 const MAX_PERIOD_COUNT: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct RateId {
+pub(crate) struct RateId {
     pub period: u64,
     /// How many of the plan's rates have this period and a lower count.
     pub rank: usize,
@@ -33,14 +33,14 @@ impl RateId {
 
 /// The limits for one rate.
 #[derive(Default)]
-pub(super) struct RateState {
+pub(crate) struct RateState {
     pub local: OnceLock<Box<Keyed>>,
     /// For each kind of state.
     #[cfg(feature = "redis")]
     pub remote: [OnceLock<Arc<RedisBackend>>; KIND_LETTERS.len()],
 }
 
-pub(super) struct RuleRates {
+pub(crate) struct RuleRates {
     /// Whether the rule has one rate of its own. That state is the first, and stays under a new period.
     pub is_single: bool,
     has_plans: bool,

@@ -12,12 +12,14 @@ use bytes::Bytes;
 use super::admission::Admission;
 use super::compile::{CompiledRule, CompiledRules};
 use super::decision::{MemberCharge, Outcome, RuleCharge};
-use super::fields::ResponseFields;
-use super::refusal::{Refusal, Responder, create_refusal_response, create_text_response};
 use super::telemetry::{MISSING_PEER, RefusalLog};
-use super::{Builder, Config, RequestHead};
 use crate::algorithm::QuotaStatus;
 use crate::error::ConfigError;
+use crate::http::response::fields::ResponseFields;
+use crate::http::response::refusal::{
+    Refusal, Responder, create_refusal_response, create_text_response,
+};
+use crate::http::{Builder, Config, RequestHead};
 use crate::outcome::{Denied, Status};
 use crate::sync::lock_mutex;
 use crate::wait::BoxFuture;
@@ -66,7 +68,7 @@ pub enum Decision {
     Refused(Box<Response<Bytes>>),
 }
 
-pub(super) enum Progress {
+pub(crate) enum Progress {
     Decided(Decision),
     /// The request waits for a permit or for Redis. Dropping the future leaves no charge.
     Deferred(BoxFuture<'static, Outcome>),
@@ -103,7 +105,7 @@ impl RuleSet {
         config.into_builder()?.build_rule_set()
     }
 
-    pub(super) fn from_builder(builder: Builder) -> Result<Self, ConfigError> {
+    pub(crate) fn from_builder(builder: Builder) -> Result<Self, ConfigError> {
         let initial = Arc::new(CompiledRules::new(&builder, None)?);
         initial.activate_rules(true);
         Ok(Self(Arc::new(SharedRules {
@@ -117,7 +119,7 @@ impl RuleSet {
     }
 
     /// Replaces the file's settings, on all clones at once. A rule that is still there keeps its
-    /// clients' state. The [module's page](super#reloading) has an example.
+    /// clients' state. The [module's page](crate::http#reloading) has an example.
     ///
     /// Whatever was added in code to a [`Config`]'s builder stays. If the set was built without a
     /// config, its rules are replaced, except for those with a closure.
@@ -128,7 +130,7 @@ impl RuleSet {
         let mut builder = lock_mutex(&self.0.builder);
         let mut next = Builder { file: config.into_builder()?.file, ..builder.clone() };
         if builder.file.is_none() {
-            next.code.rules.retain(super::Rule::has_closure);
+            next.code.rules.retain(crate::http::Rule::has_closure);
         }
         let previous = self.0.current.load_full();
         let compiled = Arc::new(CompiledRules::new(&next, Some(&previous))?);
@@ -151,7 +153,7 @@ impl RuleSet {
     }
 
     #[inline(always)]
-    pub(super) fn start_decision(&self, request: &RequestHead<'_>) -> Progress {
+    pub(crate) fn start_decision(&self, request: &RequestHead<'_>) -> Progress {
         self.with_rules(
             #[inline(always)]
             |rules| self.start_decision_under(rules, request),
@@ -160,13 +162,13 @@ impl RuleSet {
 
     /// Runs `operation` on the rules in force.
     #[inline(always)]
-    pub(super) fn with_rules<T>(&self, operation: impl FnOnce(&Arc<CompiledRules>) -> T) -> T {
+    pub(crate) fn with_rules<T>(&self, operation: impl FnOnce(&Arc<CompiledRules>) -> T) -> T {
         let reloaded = self.0.is_reloaded.load(Acquire).then(|| self.0.current.load());
         operation(reloaded.as_deref().unwrap_or(&self.0.initial))
     }
 
     #[inline(always)]
-    pub(super) fn start_decision_under(
+    pub(crate) fn start_decision_under(
         &self,
         rules: &Arc<CompiledRules>,
         request: &RequestHead<'_>,
@@ -181,7 +183,7 @@ impl RuleSet {
     }
 
     #[inline(always)]
-    pub(super) fn conclude_decision(
+    pub(crate) fn conclude_decision(
         &self,
         outcome: Outcome,
         request: &RequestHead<'_>,
@@ -245,7 +247,7 @@ impl RuleSet {
     }
 
     /// One client's status under the rule with this name. `key` is an address or a header's value,
-    /// and is ignored for a global rule. The [module's page](super#inspection) has an example.
+    /// and is ignored for a global rule. The [module's page](crate::http#inspection) has an example.
     ///
     /// `None` if there is no such rule, or `key` is unlimited or cannot be one of the rule's keys.
     pub async fn get_key_status(&self, rule: &str, key: &str) -> Option<Status> {
@@ -268,7 +270,7 @@ impl RuleSet {
 
     /// Forgets what one client has used under the rule with this name. Returns whether the rule and
     /// the key are valid and, on Redis, whether the server confirmed it. The
-    /// [module's page](super#inspection) has an example.
+    /// [module's page](crate::http#inspection) has an example.
     pub async fn reset_key(&self, rule: &str, key: &str) -> bool {
         let Some((rule, charges)) = self.find_clients(rule, key) else { return false };
         #[cfg_attr(not(feature = "redis"), expect(unused_mut))]
@@ -306,7 +308,7 @@ impl RuleSet {
         let backends: Vec<_> = rules
             .rules
             .iter()
-            .flat_map(|rule| super::remote::collect_backends(&rule.rates))
+            .flat_map(|rule| crate::http::state::remote::collect_backends(&rule.rates))
             .collect();
         let checks = backends.iter().map(crate::redis::backend::RedisBackend::check_connection);
         futures_util::future::try_join_all(checks).await.map(drop)

@@ -1,7 +1,7 @@
 //! A rule's rates, each as text or as a table with a policy of its own.
 
 use super::setting::{NUMBER, RuleError, Setting};
-use crate::http::rule::PolicyList;
+use crate::http::settings::rule::PolicyList;
 use crate::policy::quota::QuotaRate;
 use crate::policy::{AnyPolicy, LeakyBucket, SlidingWindow, SmoothBursty, TokenBucket};
 use crate::rate::text::{get_excerpt, normalize_choice};

@@ -32,7 +32,7 @@ pub enum Headers {
 }
 
 /// The parts of the fields that one rule and rate always have.
-pub(super) struct HeaderTemplate {
+pub(crate) struct HeaderTemplate {
     style: Headers,
     rate: Rate,
     /// Whether permits come back all at once, and not at the rate.
@@ -71,7 +71,7 @@ impl HeaderTemplate {
 }
 
 /// A client's status under one rule and rate.
-pub(super) struct ResponseFields {
+pub(crate) struct ResponseFields {
     pub template: Arc<HeaderTemplate>,
     pub remaining: u64,
     /// Nanoseconds until the limit has recovered or, on a refusal, until the request fits.
@@ -137,7 +137,7 @@ impl ResponseFields {
 }
 
 /// A name as `http` has it, and as text for a framework with other types.
-pub(super) struct FieldName(HeaderName, #[cfg(feature = "actix")] pub &'static str);
+pub(crate) struct FieldName(HeaderName, #[cfg(feature = "actix")] pub &'static str);
 
 impl FieldName {
     const fn new(name: &'static str) -> Self {
@@ -150,7 +150,7 @@ impl FieldName {
 }
 
 /// A response's headers, in any framework's type.
-pub(super) trait FieldSink {
+pub(crate) trait FieldSink {
     fn get_field(&self, name: FieldName) -> Option<&[u8]>;
 
     fn append_field(&mut self, name: FieldName, value: HeaderValue);
@@ -180,7 +180,7 @@ fn to_header_value(text: Vec<u8>) -> HeaderValue {
 }
 
 #[inline]
-pub(super) fn format_number(number: u64) -> HeaderValue {
+pub(crate) fn format_number(number: u64) -> HeaderValue {
     match usize::try_from(number) {
         Ok(digit @ ..10) => HeaderValue::from_static(&"0123456789"[digit..=digit]),
         _ => to_header_value(itoa::Buffer::new().format(number).into()),

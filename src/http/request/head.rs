@@ -24,11 +24,11 @@ pub struct RequestHead<'a> {
     pub headers: &'a HeaderMap,
     /// What the server and the outer layers have attached.
     pub extensions: &'a Extensions,
-    pub(super) peer: Option<IpAddr>,
+    pub(crate) peer: Option<IpAddr>,
 }
 
 impl<'a> RequestHead<'a> {
-    /// A request for [`RuleSet::decide_request`](super::RuleSet::decide_request), which has an example.
+    /// A request for [`RuleSet::decide_request`](crate::http::RuleSet::decide_request), which has an example.
     pub fn new(
         method: &'a Method,
         uri: &'a Uri,
@@ -40,7 +40,7 @@ impl<'a> RequestHead<'a> {
     }
 
     #[inline]
-    pub(super) fn from_request<B>(request: &'a Request<B>) -> Self {
+    pub(crate) fn from_request<B>(request: &'a Request<B>) -> Self {
         Self {
             method: request.method(),
             uri: request.uri(),
@@ -52,7 +52,7 @@ impl<'a> RequestHead<'a> {
 
     /// The whole path, with any prefix that a nested router has taken off.
     #[inline]
-    pub(super) fn get_path(&self) -> &'a str {
+    pub(crate) fn get_path(&self) -> &'a str {
         #[cfg(feature = "axum")]
         if let Some(original) = self.extensions.get::<axum::extract::OriginalUri>() {
             return original.path();

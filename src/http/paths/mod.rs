@@ -1,0 +1,5 @@
+//! Which rules a path matches.
+
+pub mod pattern;
+pub mod regexes;
+pub mod variants;

@@ -1,0 +1,4 @@
+//! What a rule set writes to a response, and reads of it.
+
+pub mod fields;
+pub mod refusal;
