@@ -10,11 +10,13 @@ use std::process::ExitCode;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use atomic_limiter::http::{Config, RateLimitLayer};
-use axum::Router;
-use axum::extract::Path;
+use atomic_limiter::http::{Attributes, Config, RateLimitLayer, StreamedCost};
+use axum::body::Body;
+use axum::extract::{Path, Request};
 use axum::http::StatusCode;
+use axum::response::IntoResponse;
 use axum::routing::{get, post};
+use axum::{Extension, Router};
 
 fn read_config(file: Option<&String>) -> Result<Config, Box<dyn Error>> {
     let text = match file {
@@ -85,6 +87,24 @@ fn listen_for_shutdown() -> std::io::Result<impl Future<Output = ()>> {
     })
 }
 
+/// A real server would check a token. This one believes the `x-user` header.
+async fn authenticate_request(mut request: Request) -> Request {
+    let user = request.headers().get("x-user").and_then(|user| user.to_str().ok());
+    let attributes: Attributes = user.map(|user| ("user", user.to_owned())).into_iter().collect();
+    request.extensions_mut().insert(attributes);
+    request
+}
+
+async fn export_rows() -> impl IntoResponse {
+    let cost = StreamedCost::default();
+    let reporter = cost.clone();
+    let rows = (1..=30).map(move |row_count| {
+        reporter.set_cost(row_count);
+        Ok::<_, std::io::Error>(format!("row {row_count}\n"))
+    });
+    (Extension(cost), Body::from_stream(futures::stream::iter(rows)))
+}
+
 async fn run_server() -> Result<(), Box<dyn Error>> {
     let (state_files, arguments): (Vec<_>, Vec<_>) =
         std::env::args().skip(1).partition(|text| text.starts_with("--state="));
@@ -126,8 +146,12 @@ async fn run_server() -> Result<(), Box<dyn Error>> {
                 if password == "correct horse" { StatusCode::OK } else { StatusCode::UNAUTHORIZED }
             }),
         )
+        .route("/orgs/{org}/export", get(export_rows))
+        .route("/orgs/{org}/{item}", get(async || "item\n"))
+        .route("/search", post(async || "results\n"))
         .route("/health", get(async || "ok\n"))
         .layer(layer.clone())
+        .layer(axum::middleware::map_request(authenticate_request))
         .route("/metrics", get(render_metrics));
 
     let address = addresses.first().or(files.get(1)).map_or("127.0.0.1:3000", String::as_str);

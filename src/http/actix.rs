@@ -1,22 +1,24 @@
 //! The actix-web shell around a rule set. [`RateLimitMiddleware`] has an example.
 
+mod convert;
+
 use std::future::{Ready, ready};
-use std::net::IpAddr;
 use std::pin::Pin;
 use std::rc::Rc;
+use std::task::{Context, Poll};
 
-use ::http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Uri};
-use actix_web::body::EitherBody;
+use actix_web::Error;
+use actix_web::body::{BodySize, BoxBody, EitherBody, MessageBody};
 use actix_web::dev::{Service, ServiceRequest, ServiceResponse, Transform, forward_ready};
-use actix_web::http::header;
-use actix_web::{Error, HttpMessage, HttpResponse};
+use actix_web::{HttpMessage, HttpResponse};
 use bytes::Bytes;
+use pin_project_lite::pin_project;
 
-use super::{ActualCost, Decision, RequestHead, RuleSet};
-use crate::http::engine::rule_set::Progress;
-use crate::http::response::fields::{FieldName, FieldSink};
-
-type CopyExtension = fn(&ServiceRequest, &mut Extensions);
+use self::convert::{ConvertedHead, CopyExtension, convert_refusal};
+use super::engine::admission::AdmissionDetails;
+use super::engine::decision::Progress;
+use super::response::cost::{ResponseReport, find_status};
+use super::{Admission, Decision, RuleSet};
 
 /// Limits the requests to an actix-web app. Build the [`RuleSet`] outside `HttpServer::new`, so that
 /// all workers share it.
@@ -44,6 +46,7 @@ impl RateLimitMiddleware {
     }
 
     /// Lets the rules' closures see the request extension of type `T`, such as a customer's plan.
+    /// [`Attributes`](super::Attributes) need no such call.
     ///
     /// ```
     /// use atomic_limiter::http::{RuleSet, actix::RateLimitMiddleware};
@@ -57,9 +60,7 @@ impl RateLimitMiddleware {
     /// ```
     #[must_use]
     pub fn with_extension<T: Clone + Send + Sync + 'static>(mut self) -> Self {
-        self.extensions.push(|request, extensions| {
-            _ = request.extensions().get::<T>().map(|value| extensions.insert(value.clone()))
-        });
+        self.extensions.push(convert::copy_extension::<T>);
         self
     }
 }
@@ -67,7 +68,7 @@ impl RateLimitMiddleware {
 impl<S, B> Transform<S, ServiceRequest> for RateLimitMiddleware
 where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
-    B: 'static,
+    B: MessageBody + 'static,
 {
     type Response = ServiceResponse<EitherBody<B>>;
     type Error = Error;
@@ -87,140 +88,172 @@ pub struct RateLimitService<S> {
     middleware: Rc<RateLimitMiddleware>,
 }
 
-/// A request's head in the types of `http` 1, since actix-web uses 0.2.
-struct ConvertedHead {
-    method: Method,
-    uri: Uri,
-    headers: HeaderMap,
-    extensions: Extensions,
-    peer: Option<IpAddr>,
-}
-
-impl ConvertedHead {
-    fn as_head(&self) -> RequestHead<'_> {
-        let Self { method, uri, headers, extensions, peer } = self;
-        RequestHead { method, uri, headers, extensions, peer: *peer }
-    }
-}
-
-impl RateLimitMiddleware {
-    /// Converts the headers in `names`, or all of them.
-    fn convert_head(
-        &self,
-        request: &ServiceRequest,
-        names: Option<&[HeaderName]>,
-    ) -> Option<ConvertedHead> {
-        let uri = match request.uri().path_and_query() {
-            Some(path) if request.uri().authority().is_none() => path.as_str().try_into().ok()?,
-            _ => request.uri().to_string().try_into().ok()?,
-        };
-        let (mut headers, mut extensions) = (HeaderMap::new(), Extensions::new());
-        for (name, value) in request.headers() {
-            let name = match names {
-                None => Some(HeaderName::from_bytes(name.as_ref()).ok()?),
-                Some(names) => names.iter().find(|read| read.as_str() == name.as_str()).cloned(),
-            };
-            if let Some(name) = name {
-                headers.try_append(name, HeaderValue::from_bytes(value.as_bytes()).ok()?).ok()?;
-            }
-        }
-        self.extensions.iter().for_each(|copy_extension| copy_extension(request, &mut extensions));
-        let (method, peer) = (request.method().as_str().parse().ok()?, request.peer_addr());
-        Some(ConvertedHead { method, uri, headers, extensions, peer: peer.map(|peer| peer.ip()) })
-    }
-
-    async fn decide_request(&self, request: &ServiceRequest) -> Option<Decision> {
-        // One version of the rules chooses the headers and decides, even during a reload.
-        let (progress, head) = self.rules.with_rules(|rules| {
-            let head = self.convert_head(request, rules.read_headers.as_deref())?;
-            Some((self.rules.start_decision_under(rules, &head.as_head()), head))
-        })?;
-        Some(match progress {
-            Progress::Decided(decision) => decision,
-            Progress::Deferred(outcome) => {
-                self.rules.conclude_decision(outcome.await, &head.as_head())
-            }
-        })
-    }
-}
-
-fn convert_value(value: &HeaderValue) -> header::HeaderValue {
-    header::HeaderValue::from_bytes(value.as_bytes()).expect("both versions accept the same bytes")
-}
-
-impl FieldSink for header::HeaderMap {
-    fn get_field(&self, name: FieldName) -> Option<&[u8]> {
-        self.get(name.1).map(header::HeaderValue::as_bytes)
-    }
-
-    fn append_field(&mut self, name: FieldName, value: HeaderValue) {
-        self.append(header::HeaderName::from_static(name.1), convert_value(&value));
-    }
-
-    fn replace_field(&mut self, name: FieldName, value: HeaderValue) {
-        self.insert(header::HeaderName::from_static(name.1), convert_value(&value));
-    }
-}
-
-fn convert_refusal(refusal: Response<Bytes>) -> HttpResponse {
-    let (head, body) = refusal.into_parts();
-    let status = head.status.as_u16().try_into();
-    let mut response = HttpResponse::with_body(
-        status.unwrap_or(actix_web::http::StatusCode::TOO_MANY_REQUESTS),
-        body,
-    );
-    for (name, value) in &head.headers {
-        if let Ok(name) = header::HeaderName::from_bytes(name.as_ref()) {
-            response.headers_mut().append(name, convert_value(value));
-        }
-    }
-    response.map_into_boxed_body()
-}
-
 impl<S, B> Service<ServiceRequest> for RateLimitService<S>
 where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
-    B: 'static,
+    B: MessageBody + 'static,
 {
     type Response = ServiceResponse<EitherBody<B>>;
     type Error = Error;
-    type Future = Pin<Box<dyn Future<Output = Result<Self::Response, Error>>>>;
+    type Future = ResponseFuture<S::Future, B>;
 
     forward_ready!(inner);
 
+    #[inline]
     fn call(&self, request: ServiceRequest) -> Self::Future {
-        let (inner, middleware) = (Rc::clone(&self.inner), Rc::clone(&self.middleware));
-        Box::pin(async move {
-            let mut admission = match middleware.decide_request(&request).await {
-                Some(Decision::Granted(admission)) => admission,
-                Some(Decision::Refused(refusal)) => {
-                    return Ok(request
-                        .into_response(convert_refusal(*refusal))
-                        .map_into_right_body());
+        let RateLimitMiddleware { rules, extensions } = &*self.middleware;
+        // One version of the rules chooses what to convert and decides, even during a reload.
+        let progress = rules.with_rules(|rules| {
+            let head = ConvertedHead::from_inputs(&request, &rules.inputs, extensions)?;
+            Some(rules.start_decision(&head.as_head(&request)))
+        });
+        match progress {
+            Some(Progress::Decided(Ok(admission))) if admission.details.is_none() => {
+                ResponseFuture {
+                    stage: Stage::Forwarded { future: self.inner.call(request), admission },
                 }
-                None => {
-                    let response = HttpResponse::BadRequest().finish();
-                    return Ok(request.into_response(response).map_into_right_body());
-                }
-            };
-            if let Some(status) = admission.get_status() {
-                request.extensions_mut().insert(status);
             }
-            // An error becomes a response further out, with this status.
-            let result = inner.call(request).await;
-            let status = result.as_ref().map_or_else(
-                |error| error.as_response_error().status_code(),
-                ServiceResponse::status,
-            );
-            let status = StatusCode::from_u16(status.as_u16()).unwrap_or_default();
-            let get_cost =
-                || result.as_ref().ok()?.response().extensions().get::<ActualCost>().copied();
-            if let Some(settlement) = admission.start_settlement(status, get_cost) {
-                settlement.await;
+            progress => {
+                let future = continue_request(
+                    Rc::clone(&self.inner),
+                    Rc::clone(&self.middleware),
+                    progress,
+                    request,
+                );
+                ResponseFuture { stage: Stage::Continued { future: Box::pin(future) } }
             }
-            let mut response = result?;
-            admission.write_fields(response.headers_mut());
-            Ok(response.map_into_left_body())
-        })
+        }
+    }
+}
+
+type ResponseResult<B> = Result<ServiceResponse<EitherBody<B>>, Error>;
+
+pin_project! {
+    /// The future of a [`RateLimitService`].
+    pub struct ResponseFuture<F, B> {
+        #[pin]
+        stage: Stage<F, B>,
+    }
+}
+
+pin_project! {
+    #[project = StageProjection]
+    enum Stage<F, B> {
+        Forwarded { #[pin] future: F, admission: Admission },
+        Continued { future: Pin<Box<dyn Future<Output = ResponseResult<B>>>> },
+    }
+}
+
+impl<F: Future<Output = Result<ServiceResponse<B>, Error>>, B> Future for ResponseFuture<F, B> {
+    type Output = ResponseResult<B>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.project().stage.project() {
+            StageProjection::Forwarded { future, admission } => {
+                future.poll(context).map_ok(|mut response| {
+                    admission.write_fields(response.headers_mut());
+                    response.map_into_left_body()
+                })
+            }
+            StageProjection::Continued { future } => future.as_mut().poll(context),
+        }
+    }
+}
+
+/// For a request that is refused, waits, or has more than fields to keep. `progress` is `None` if its head is invalid.
+async fn continue_request<S, B>(
+    inner: Rc<S>,
+    middleware: Rc<RateLimitMiddleware>,
+    progress: Option<Progress>,
+    request: ServiceRequest,
+) -> ResponseResult<B>
+where
+    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error>,
+    B: MessageBody + 'static,
+{
+    let outcome = match progress {
+        Some(Progress::Decided(outcome)) => Some(outcome),
+        Some(Progress::Deferred { outcome, .. }) => Some(outcome.await),
+        None => None,
+    };
+    let decision = outcome.and_then(|outcome| match outcome {
+        Ok(admission) if !admission.has_refusals() => Some(Decision::Granted(admission)),
+        outcome => {
+            let head = ConvertedHead::from_request(&request, &middleware.extensions)?;
+            Some(middleware.rules.conclude_decision(outcome, &head.as_head(&request)))
+        }
+    });
+    let mut admission = match decision {
+        Some(Decision::Granted(admission)) => admission,
+        Some(Decision::Refused(refusal)) => {
+            return Ok(request.into_response(convert_refusal(*refusal)).map_into_right_body());
+        }
+        None => {
+            return Ok(request
+                .into_response(HttpResponse::BadRequest().finish())
+                .map_into_right_body());
+        }
+    };
+    if let Some(status) = admission.get_status() {
+        request.extensions_mut().insert(status);
+    }
+    let result = inner.call(request).await;
+    if let Some(settlement) = admission.start_settlement(|| read_report(&result)) {
+        settlement.await;
+    }
+    let mut response = result?;
+    admission.write_fields(response.headers_mut());
+    Ok(match admission.details {
+        None => response.map_into_left_body(),
+        details => response
+            .map_body(|_, body| EitherBody::right(BoxBody::new(HoldingBody { body, details }))),
+    })
+}
+
+fn read_report<B>(result: &Result<ServiceResponse<B>, Error>) -> ResponseReport {
+    let response = match result {
+        Ok(response) => response.response(),
+        // An error becomes a response further out, with this status.
+        Err(error) => {
+            let status = Some(error.as_response_error().status_code().as_u16());
+            return ResponseReport { status, cost: None, streamed_cost: None };
+        }
+    };
+    let status = find_status(response.status().as_u16(), |name| {
+        Some(response.headers().get(name)?.as_bytes())
+    });
+    let extensions = response.extensions();
+    ResponseReport {
+        status,
+        cost: extensions.get().copied(),
+        streamed_cost: extensions.get().cloned(),
+    }
+}
+
+pin_project! {
+    /// Keeps a request in flight, and its charges unsettled, until the body ends or is dropped.
+    struct HoldingBody<B> {
+        #[pin]
+        body: B,
+        details: Option<Box<AdmissionDetails>>,
+    }
+}
+
+impl<B: MessageBody> MessageBody for HoldingBody<B> {
+    type Error = B::Error;
+
+    fn size(&self) -> BodySize {
+        self.body.size()
+    }
+
+    fn poll_next(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Bytes, B::Error>>> {
+        let this = self.project();
+        let chunk = this.body.poll_next(context);
+        this.details.take_if(|_| matches!(chunk, Poll::Ready(None | Some(Err(_)))));
+        chunk
     }
 }

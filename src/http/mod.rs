@@ -10,10 +10,12 @@ mod settings;
 mod state;
 mod tower;
 
-pub use engine::admission::{ActualCost, Admission, RuleStatus};
+pub use engine::admission::{Admission, RuleStatus};
 pub use engine::rule_set::{Decision, RuleCounts, RuleSet};
 pub use engine::snapshot::RuleSetSnapshot;
+pub use request::attributes::Attributes;
 pub use request::head::RequestHead;
+pub use response::cost::{ActualCost, StreamedCost};
 pub use response::fields::Headers;
 pub use response::refusal::Refusal;
 pub use settings::builder::Builder;

@@ -6,7 +6,6 @@
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::entry::Debts;
 use super::guard::NewState;
@@ -27,15 +26,6 @@ impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, 
     /// Changes the cap of a table in use. `None` restores the default budget.
     pub(crate) fn set_max_keys(&self, max_keys: Option<usize>) {
         self.table.set_budget(Self::compute_budget(&self.get_policy(), max_keys, None));
-    }
-
-    /// Makes this a table for `key` alone, which is inserted now and never swept.
-    pub(crate) fn keep_single_key(&self, key: K) {
-        self.table.next_sweep_at.store(u64::MAX, Relaxed);
-        let (hash, now) = (self.table.compute_hash(&key), self.timeline.read_time());
-        let mut shard = self.table.lock_shard(self.table.get_shard_index(hash));
-        let state = shard.create_state((hash, &key), None, now, Debts::default().get_origins());
-        shard.insert_key(hash, key, state, now);
     }
 
     /// Forgets every key, and frees the table's memory.
@@ -62,18 +52,19 @@ where
     C: Clock,
     S: BuildHasher,
 {
-    /// As `try_acquire_n`, but returns the status that the grant left, if `needs_status` is set.
+    /// As `try_acquire_n`, but also returns the status that the grant left, if `needs_status` is set.
     #[inline(always)]
     pub(crate) fn try_acquire_with_status(
         &self,
         permits: u64,
+        as_of: Option<u64>,
         needs_status: bool,
-    ) -> Result<Option<QuotaStatus>, Denied> {
+    ) -> Result<(crate::Grant, Option<QuotaStatus>), Denied> {
         let mut status = None;
-        self.try_acquire_observed(permits, None, |algorithm, word, now| {
+        let grant = self.try_acquire_observed(permits, as_of, |algorithm, word, now| {
             status = needs_status.then(|| algorithm.get_status(word, now));
         })?;
-        Ok(status.or_else(|| needs_status.then(|| { *self }.get_quota())))
+        Ok((grant, status.or_else(|| needs_status.then(|| { *self }.get_quota()))))
     }
 
     /// Starts the key afresh from `debts`, whose times count from now, and from a pause.

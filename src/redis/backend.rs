@@ -168,6 +168,28 @@ impl RedisBackend {
         }
     }
 
+    /// Each key in the cache, without the limit's prefix.
+    #[cfg(feature = "http")]
+    pub fn collect_cached_statuses(self: &Arc<Self>) -> Vec<(String, crate::Status)> {
+        let (mut calls, now) = (Vec::new(), DefaultClock.now_nanos());
+        self.cache.visit_states(|base, state| {
+            let supplied_policy = Some(Arc::clone(&state.policy));
+            calls.push(
+                RemoteKey { supplied_policy, ..RemoteKey::new(self, Arc::clone(base)) }
+                    .into_call(0),
+            );
+        });
+        let describe_key = |call: KeyCall| {
+            let name = percent_encoding::percent_decode(&call.base[self.key_prefix.len()..])
+                .decode_utf8_lossy();
+            (
+                name.into(),
+                call.get_cached_quota(now).apply_pause(call.get_cached_pause_end()).to_status(),
+            )
+        };
+        calls.into_iter().map(describe_key).collect()
+    }
+
     /// Queues `call` at once.
     pub(super) fn submit_call(
         &self,

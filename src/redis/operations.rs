@@ -4,7 +4,7 @@
 use std::future::poll_fn;
 use std::sync::atomic::Ordering::Relaxed;
 
-use futures_util::future::OptionFuture;
+use futures_util::future::{FutureExt, OptionFuture};
 use smallvec::smallvec;
 
 use super::backend::RemoteKey;
@@ -71,7 +71,7 @@ fn run_operation<F: FnOnce(&dyn Limit) -> Change + Send + 'static>(
     in_fallback: F,
 ) -> impl Future<Output = (QuotaStatus, bool)> + Send + use<F> {
     let requested_at = DefaultClock.now_nanos();
-    if matches!(operation, Operation::Pause | Operation::Reset | Operation::ApplyStatus) {
+    if matches!(operation, Operation::Reset | Operation::ApplyStatus) {
         call.backend.cache.with_state(&call.base, |state| state.void_prefetched(requested_at));
     }
     let members = call.prepare_members(operation, grant, requested_at);
@@ -184,13 +184,42 @@ impl RemoteKey {
     }
 
     pub fn pause_grants(&self, duration: u64) -> impl Future<Output = ()> + Send + use<> {
+        self.start_pause(Operation::Pause, duration).map(drop)
+    }
+
+    /// A pause that leaves the key's policy. Returns whether Redis confirmed it.
+    #[cfg(feature = "http")]
+    pub fn block_key(
+        &self,
+        duration: u64,
+        extends_block: bool,
+    ) -> impl Future<Output = bool> + Send + use<> {
+        self.start_pause(
+            if extends_block { Operation::Block } else { Operation::BlockOnce },
+            duration,
+        )
+    }
+
+    fn start_pause(
+        &self,
+        operation: Operation,
+        duration: u64,
+    ) -> impl Future<Output = bool> + Send + use<> {
         let _suspension = self.has_waiters().then(|| Suspension::new(self, 0));
-        let operation = (Operation::Pause, duration.div_ceil(1_000).min(MAX_MICROS));
-        let pausing = run_operation(self.start_call(0), operation, None, move |limit| {
+        let (call, now) = (self.start_call(0), self.read_time());
+        // So that a refusal before the reply shows the pause, and starts no other.
+        call.backend.cache.with_state(&call.base, |state| {
+            state.void_prefetched(now);
+            (state.paused_until, state.denial) =
+                (state.paused_until.max(now.saturating_add(duration)), None);
+        });
+        let pause_in_fallback = move |limit: &dyn Limit| {
             pause_grants(limit, duration);
             Change::Adjusted(0)
-        });
-        async move { _ = pausing.await }
+        };
+        let micros = duration.div_ceil(1_000).min(MAX_MICROS);
+        run_operation(call, (operation, micros), None, pause_in_fallback)
+            .map(|(_, is_confirmed)| is_confirmed)
     }
 
     pub fn apply_server_status(

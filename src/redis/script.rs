@@ -184,6 +184,11 @@ pub enum Operation {
     Report = 9,
     /// A charge that needs every command of its kind.
     Check = 10,
+    /// A pause that leaves the key under its policy, and the same unless it is paused already.
+    #[cfg(feature = "http")]
+    Block = 11,
+    #[cfg(feature = "http")]
+    BlockOnce = 12,
 }
 
 /// One key's part of a call.

@@ -93,7 +93,7 @@ fn refusal_describes_exhausted_tuple_member() {
         for status in [200, 429] {
             let response = send_line(&layer, "GET /a");
             assert_eq!(response.status(), status);
-            assert_eq!(response.headers()["ratelimit-policy"], r#""pair";q=1;w=3600"#);
+            assert_eq!(response.headers()["ratelimit-policy"], r#""pair-2";q=1;w=3600"#);
         }
     }
 }
@@ -288,7 +288,7 @@ fn dry_run_logs_rule_and_path_but_no_key() {
 fn config_error_names_rule_and_cause() {
     let cases = [
         ("path='/b', rate='1/s', brust=2", "unknown field `brust`"),
-        ("path='/b', rate='0/s'", "count is 0"),
+        ("path='/b', rate=['0/s', '5/m']", "count is 0"),
         ("path='/b/{id', rate='1/s'", "not closed"),
         ("path='/b/{id:(}', rate='1/s'", "regex"),
         (r"path='/b/{id:\bx}', rate='1/s'", "word boundary"),
@@ -301,7 +301,7 @@ fn config_error_names_rule_and_cause() {
         ("name='/b', path='^/api/.*', rate='1/s'", "write \"/api/**\""),
         ("path='/b/[0-9]+', rate='1/s'", "write \"/b/{name:[0-9]+}\""),
         ("path='/b?q=1', rate='1/s'", "no query"),
-        ("name='/b', path='GET /b', rate='1/s'", "no method"),
+        ("name='/b', path='GTE /b', rate='1/s'", "GTE"),
         ("path='/b'", "rate is missing"),
         ("path='/b', rate=['1/s', '9/m'], burst=2", "which of the rates"),
         ("path='/b', rate='1/s', cost=2", "never grants more than 1"),

@@ -35,7 +35,7 @@ fn overrides_rates_paths_and_cost_apply() {
     );
     clock.advance(millis(1_000));
     assert_eq!(count_granted(&layer, "GET /b/c", &[("k", "free")]), 1);
-    for (key, expected) in [("free", r#""api";q=6;w=86400"#), ("pro", r#""api";q=10;w=1"#)] {
+    for (key, expected) in [("free", r#""api-2";q=6;w=86400"#), ("pro", r#""api";q=10;w=1"#)] {
         assert_eq!(
             send_request(&layer, create_request("GET /a", "::1", &[("k", key)])).headers()["ratelimit-policy"],
             expected
@@ -82,7 +82,7 @@ fn fixed_window_settings_apply_or_name_cause() {
     assert_eq!(send_line(&layer, "GET /").headers()["ratelimit"], r#""/**";r=1;t=2646000"#);
     for (settings, cause) in [
         ("rate={rate='5/s', burst=2}, burst=4", "both"),
-        ("rate='0/month'", "above 0"),
+        ("rate=['0/month', '5/s']", "above 0"),
         ("rate='5/day', time_zone='UTC'", "applies to none"),
         ("rate={rate='5/day', time_zone='UTC'}", "has no time_zone"),
         ("rate={rate='5/h', policy='fixed-window', time_zone='UTC'}", "one day"),

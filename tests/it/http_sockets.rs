@@ -4,7 +4,9 @@ use std::net::SocketAddr;
 
 use actix_web::{App, HttpMessage, HttpRequest, HttpResponse, HttpServer, dev::Service};
 use atomic_limiter::http::actix::RateLimitMiddleware;
-use atomic_limiter::http::{ActualCost, Config, Key, RateLimitLayer, Rule, RuleSet, RuleStatus};
+use atomic_limiter::http::{
+    ActualCost, Attributes, Config, Key, RateLimitLayer, Rule, RuleSet, RuleStatus,
+};
 use atomic_limiter::{Rate, SlidingWindow};
 use axum::extract::Request;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -31,6 +33,7 @@ pub async fn start_axum(rules: RuleSet) -> SocketAddr {
     let authenticate = async |mut request: Request| {
         if request.uri().query() == Some("pro") {
             request.extensions_mut().insert(ProPlan);
+            request.extensions_mut().insert(Attributes::from_iter([("user", "ann")]));
         }
         request
     };
@@ -58,6 +61,7 @@ pub async fn start_actix(rules: RuleSet) -> SocketAddr {
             |request, service| {
                 if request.query_string() == "pro" {
                     request.extensions_mut().insert(ProPlan);
+                    request.extensions_mut().insert(Attributes::from_iter([("user", "ann")]));
                 }
                 service.call(request)
             },
@@ -95,6 +99,9 @@ rule = [
   { name = "cost", path = "/cost", rate = "11/h", cost = 10, settle_cost = true },
   { name = "paced", path = "/paced", rate = "20/s", policy = "leaky-bucket", max_wait = "1m" },
   { name = "trial", path = "/trial", rate = "1/h", dry_run = true },
+  { name = "user", path = "GET /user/{org}", rate = "1/h", key = ["attribute:user", "path:org"], match = { host = "X" }, block_for = "9h" },
+  { name = "fields", path = "/fields", rate = "1/h", key = ["query:q", "cookie:c"], max_concurrent = 1 },
+  { name = "closed", path = "/closed/**", exclude = "/closed/open", rate = "0/s" },
 ]
 "#;
 
@@ -110,6 +117,14 @@ const SHARED_CASES: &[(&str, &[&str])] = &[
     ("/api k: small", &[" 429 "]),
     ("/api k: big", &[r#"ratelimit-policy: "api";q=3;w=3600"#]),
     ("/api k: ops", &[" 200 ", "hello"]),
+    ("/user/a?pro", &[" 200 "]),
+    ("/user/a", &[" 200 "]),
+    ("/user/%61?pro", &[" 429 ", "retry-after: 32400"]),
+    ("/fields?q=1 Cookie: c=1", &[" 200 "]),
+    ("/fields?q=1 Cookie: c=2", &[" 200 "]),
+    ("/fields?q=%31 Cookie: a=2; c=1", &[" 429 ", "retry-after: 3"]),
+    ("/closed/a", &[" 429 "]),
+    ("/closed/open", &[" 200 "]),
     ("/login", &[" 200 "]),
     ("/login?wrong", &[" 401 "]),
     ("/login", &[" 200 "]),

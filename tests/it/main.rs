@@ -17,7 +17,11 @@ mod guava;
 #[cfg(feature = "axum")]
 mod http;
 #[cfg(feature = "axum")]
+mod http_fields;
+#[cfg(feature = "axum")]
 mod http_gateway;
+#[cfg(feature = "axum")]
+mod http_lifecycle;
 #[cfg(feature = "axum")]
 mod http_paths;
 #[cfg(all(feature = "actix", feature = "axum"))]

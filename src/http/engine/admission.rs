@@ -6,12 +6,16 @@ use std::time::Duration;
 
 use ::http::{HeaderMap, StatusCode};
 
-use super::compile::{CompiledRule, CompiledRules};
-use super::decision::{MemberCharge, MemberGrants, RuleCharge};
-use crate::algorithm::QuotaStatus;
+use super::charge::{Charge, ChargesDecision, Tightest, reserve_locally};
+use super::rejection::RuleRefusal;
+use super::rule::CompiledRule;
+use super::rules::CompiledRules;
+use crate::http::response::cost::{
+    ActualCost, ResponseReport, StreamedCost, convert_grpc_status, find_status,
+};
 use crate::http::response::fields::{FieldSink, Headers, ResponseFields};
-use crate::limiter::limit::{Limit, settle_grant};
-use crate::outcome::{Denied, Grant, Status};
+use crate::http::state::concurrency::InFlightRequest;
+use crate::outcome::Status;
 use crate::wait::BoxFuture;
 
 /// The tightest rule of a granted request. With
@@ -36,50 +40,158 @@ pub struct RuleStatus {
     pub delay: Duration,
 }
 
-/// A request's real cost. A handler puts it in the response's extensions, and each rule with
-/// [`with_cost_settlement`](crate::http::Rule::with_cost_settlement) settles its charge at it.
-///
-/// ```
-/// use atomic_limiter::http::ActualCost;
-///
-/// async fn complete_text() -> impl axum::response::IntoResponse {
-///     (axum::Extension(ActualCost(512)), "the completion")
-/// }
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ActualCost(pub u64);
-
-/// A granted request, which stays charged if this is dropped. [`RuleSet`](crate::http::RuleSet) has an
-/// example.
+/// A granted request. It is in flight until this is dropped, and stays charged unless its response has been reported.
+/// [`RuleSet`](crate::http::RuleSet) shows its use.
 #[derive(Default)]
 pub struct Admission {
     fields: Option<ResponseFields>,
     pub(crate) details: Option<Box<AdmissionDetails>>,
 }
 
-/// What few requests need.
+/// What few requests need. Dropping it settles what has waited for the end of the body.
 #[derive(Default)]
-pub(crate) struct AdmissionDetails {
+pub struct AdmissionDetails {
     status: Option<RuleStatus>,
-    held_charges: Vec<HeldCharge>,
+    pub in_flight: Vec<InFlightRequest>,
+    /// Until the request is admitted: the rules that only count it, and each dry run's charges.
+    pub rules_without_rate: Vec<Arc<CompiledRule>>,
+    pub dry_runs: Vec<Vec<Charge<'static>>>,
+    pub dry_run_refusals: Vec<RuleRefusal>,
+    held_charges: Vec<Charge<'static>>,
     /// The index in `held_charges` of the charge that the fields describe.
     described_index: Option<usize>,
-    pub dry_run_refusals: Vec<(Arc<CompiledRule>, Denied)>,
+    report: Option<ResponseReport>,
 }
 
-struct HeldCharge {
-    rule: Arc<CompiledRule>,
-    charge: RuleCharge,
-    member_index: usize,
-    grant: Grant,
+impl CompiledRules {
+    /// Counts the request, and keeps what its response needs. `tightest` is `None` unless it is needed.
+    #[inline(always)]
+    pub fn admit_request(
+        &self,
+        charges: &mut [Charge<'_>],
+        tightest: Tightest,
+        mut details: Option<Box<AdmissionDetails>>,
+    ) -> Admission {
+        let described = tightest.filter(|_| self.headers != Headers::None);
+        let fields = described
+            .map(|(index, status)| ResponseFields::new(&charges[index].member.template, status));
+        let mut needs_details = self.exposes_status || details.is_some();
+        for charge in charges.iter().filter(|charge| charge.is_first) {
+            charge.rule.record_grant();
+            charge.rule.record_wait(charge.grant.delay);
+            needs_details |= charge.rule.is_settled;
+        }
+        if needs_details && !self.has_single_charge {
+            details.get_or_insert_default().keep_charges(charges, tightest, self.exposes_status);
+        }
+        Admission { fields, details }
+    }
+}
+
+impl AdmissionDetails {
+    fn keep_charges(
+        &mut self,
+        charges: &mut [Charge<'_>],
+        tightest: Tightest,
+        exposes_status: bool,
+    ) {
+        self.rules_without_rate.drain(..).for_each(|rule| rule.record_grant());
+        self.status = tightest.filter(|_| exposes_status).map(|(index, status)| RuleStatus {
+            rule: charges[index].rule.name,
+            status: status.to_status(),
+            delay: charges[index].grant.delay(),
+        });
+        for (index, charge) in
+            charges.iter_mut().enumerate().filter(|(_, charge)| charge.rule.is_settled)
+        {
+            if tightest.is_some_and(|(tightest_index, _)| tightest_index == index) {
+                self.described_index = Some(self.held_charges.len());
+            }
+            self.held_charges.push(charge.take_owned());
+        }
+    }
+
+    /// In process.
+    pub fn run_dry_runs(&mut self) {
+        for mut charges in std::mem::take(&mut self.dry_runs) {
+            let max_wait = charges[0].rule.source.max_wait;
+            let decision = reserve_locally(&mut charges, max_wait, false);
+            self.record_dry_run(&mut charges, decision);
+        }
+    }
+
+    pub fn record_dry_run(
+        &mut self,
+        charges: &mut Vec<Charge<'static>>,
+        decision: ChargesDecision,
+    ) {
+        match decision {
+            Ok(_) => {
+                charges[0].rule.record_grant();
+                self.held_charges.extend(charges.drain(..).filter(|charge| charge.rule.is_settled));
+            }
+            Err(refusal) => self.dry_run_refusals.push(RuleRefusal::from_charges(charges, refusal)),
+        }
+    }
+
+    pub fn read_trailers(&mut self, trailers: &HeaderMap) {
+        if let Some((report, value)) = self.report.as_mut().zip(trailers.get("grpc-status")) {
+            report.status.get_or_insert(convert_grpc_status(value.as_bytes()));
+        }
+    }
+
+    /// Settles each charge whose cost is known, which at the body's end is all. Returns Redis's confirmations.
+    fn settle_charges(
+        &mut self,
+        is_at_end: bool,
+        mut fields: Option<&mut ResponseFields>,
+    ) -> Vec<BoxFuture<'static, ()>> {
+        let Some(ResponseReport { status, cost, streamed_cost }) = &self.report else {
+            return Vec::new();
+        };
+        let (mut confirmations, mut indices) = (Vec::new(), 0..);
+        self.held_charges.retain(|charge| {
+            let (source, is_described) =
+                (&charge.rule.source, indices.next() == self.described_index);
+            let statuses = source.charge_statuses.as_ref();
+            let is_refunded =
+                statuses.zip(*status).is_some_and(|(statuses, status)| !statuses.contains(&status));
+            let needs_body = statuses.is_some() && status.is_none()
+                || source.settles_cost && streamed_cost.is_some();
+            if needs_body && !is_refunded && !is_at_end {
+                return true;
+            }
+            let cost =
+                streamed_cost.as_ref().and_then(StreamedCost::get_cost).or(cost.map(|cost| cost.0));
+            let actual_permits = if is_refunded {
+                0
+            } else {
+                cost.filter(|_| source.settles_cost).unwrap_or(charge.permits)
+            };
+            if actual_permits != charge.permits {
+                if let Some(fields) = fields.as_mut().filter(|_| is_described) {
+                    fields.remaining = fields
+                        .remaining
+                        .saturating_add(charge.permits)
+                        .saturating_sub(actual_permits);
+                }
+                // Without the plan, which a reload or another request may have replaced since.
+                confirmations
+                    .extend(charge.select_store(false).settle_grant(&charge.grant, actual_permits));
+            }
+            false
+        });
+        confirmations
+    }
+}
+
+impl Drop for AdmissionDetails {
+    fn drop(&mut self) {
+        self.settle_charges(true, None);
+    }
 }
 
 impl Admission {
-    #[inline(always)]
-    pub(crate) fn from_fields(fields: Option<ResponseFields>) -> Self {
-        Self { fields, details: None }
-    }
-
     /// The tightest rule, if one applied and
     /// [`Builder::with_status_extension`](crate::http::Builder::with_status_extension) is set.
     #[inline]
@@ -87,15 +199,41 @@ impl Admission {
         self.details.as_ref()?.status
     }
 
-    /// Settles the request's charges by its response, and adds the rate-limit fields to `headers`.
-    /// [`RuleSet`](crate::http::RuleSet) has an example.
+    /// Settles the request's charges by its response, adds the rate-limit fields to `headers`, and ends the request.
     pub async fn finish_response(
         mut self,
         status: StatusCode,
         actual_cost: Option<ActualCost>,
         headers: &mut HeaderMap,
     ) {
-        let settlement = self.start_settlement(status, || actual_cost);
+        let status = find_status(status.as_u16(), |name| Some(headers.get(name)?.as_bytes()));
+        self.report_response(
+            ResponseReport { status, cost: actual_cost, streamed_cost: None },
+            headers,
+        )
+        .await;
+    }
+
+    /// As [`finish_response`](Self::finish_response), for a response whose body is yet to be sent. It reads the cost
+    /// from the response's extensions. Keep the admission until the body ends, and give it any trailers.
+    pub async fn start_response<B>(&mut self, response: &mut ::http::Response<B>) {
+        let report = ResponseReport::from_response(response);
+        self.report_response(report, response.headers_mut()).await;
+    }
+
+    /// Takes a gRPC call's status from its trailers, and ends the request.
+    pub fn finish_trailers(mut self, trailers: &HeaderMap) {
+        self.details.iter_mut().for_each(|details| details.read_trailers(trailers));
+    }
+
+    /// Whether a dry run would have refused it, which has yet to be logged.
+    #[cfg(feature = "actix")]
+    pub(crate) fn has_refusals(&self) -> bool {
+        self.details.as_ref().is_some_and(|details| !details.dry_run_refusals.is_empty())
+    }
+
+    async fn report_response(&mut self, report: ResponseReport, headers: &mut HeaderMap) {
+        let settlement = self.start_settlement(|| report);
         self.write_fields(headers);
         if let Some(settlement) = settlement {
             settlement.await;
@@ -109,63 +247,27 @@ impl Admission {
         }
     }
 
-    /// Returns a future if Redis has yet to confirm the settlement.
+    /// Returns a future if Redis has yet to confirm the settlement. `details` remains only if it must
+    /// outlast the body.
     #[inline(always)]
     pub(crate) fn start_settlement(
         &mut self,
-        status: StatusCode,
-        get_cost: impl FnOnce() -> Option<ActualCost>,
+        get_report: impl FnOnce() -> ResponseReport,
     ) -> Option<BoxFuture<'static, ()>> {
-        let details = self.details.take()?;
-        self.settle_charges(*details, status, get_cost())
+        self.details.as_ref()?;
+        self.settle_at_head(get_report())
     }
 
-    fn settle_charges(
-        &mut self,
-        details: AdmissionDetails,
-        status: StatusCode,
-        cost: Option<ActualCost>,
-    ) -> Option<BoxFuture<'static, ()>> {
-        #[cfg_attr(not(feature = "redis"), expect(unused_mut))]
-        let mut pending: Vec<BoxFuture<'static, ()>> = Vec::new();
-        for (index, HeldCharge { rule, charge, member_index, grant }) in
-            details.held_charges.iter().enumerate()
-        {
-            let is_refunded = rule
-                .source
-                .charge_statuses
-                .as_ref()
-                .is_some_and(|statuses| !statuses.contains(&status.as_u16()));
-            let actual_permits = if is_refunded {
-                0
-            } else {
-                cost.filter(|_| rule.source.settles_cost).map_or(charge.permits, |cost| cost.0)
-            };
-            let Some(member) = MemberCharge::iter_members(rule, charge)
-                .nth(*member_index)
-                .filter(|_| actual_permits != charge.permits)
-            else {
-                continue;
-            };
-            if let Some(fields) =
-                self.fields.as_mut().filter(|_| details.described_index == Some(index))
-            {
-                fields.remaining =
-                    fields.remaining.saturating_add(charge.permits).saturating_sub(actual_permits);
-            }
-            #[cfg(feature = "redis")]
-            if let Some(key) = member.select_remote() {
-                pending.push(Box::pin(key.settle_grant(grant, actual_permits)));
-                continue;
-            }
-            // Without the plan, which a reload or another request may have replaced since.
-            let handle = rule.state.select_local(member.member, true, &charge.key.local);
-            settle_grant(&handle, grant, actual_permits);
-        }
-        (!pending.is_empty()).then(|| {
+    fn settle_at_head(&mut self, report: ResponseReport) -> Option<BoxFuture<'static, ()>> {
+        let details = self.details.as_mut()?;
+        details.report = Some(report);
+        let confirmations = details.settle_charges(false, self.fields.as_mut());
+        self.details
+            .take_if(|details| details.held_charges.is_empty() && details.in_flight.is_empty());
+        (!confirmations.is_empty()).then(|| {
             Box::pin(async move {
-                for settlement in pending {
-                    settlement.await;
+                for confirmation in confirmations {
+                    confirmation.await;
                 }
             }) as BoxFuture<'static, ()>
         })
@@ -175,80 +277,5 @@ impl Admission {
 impl fmt::Debug for Admission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Admission").field("status", &self.get_status()).finish_non_exhaustive()
-    }
-}
-
-/// Collects the grants of a request with several rules or rates, or with charges to keep.
-pub(crate) struct AdmissionBuilder<'a> {
-    rules: &'a CompiledRules,
-    delay: u64,
-    details: AdmissionDetails,
-    tightest: Option<(MemberCharge<'a>, QuotaStatus)>,
-}
-
-impl<'a> AdmissionBuilder<'a> {
-    pub fn new(rules: &'a CompiledRules, delay: u64) -> Self {
-        Self { rules, delay, details: AdmissionDetails::default(), tightest: None }
-    }
-
-    pub fn add_grants(&mut self, members: &[MemberCharge<'a>], grants: MemberGrants) {
-        let needs_status = self.rules.headers != Headers::None || self.rules.exposes_status;
-        for (member, (grant, status)) in members.iter().zip(grants) {
-            let (rule, held_count) = (member.rule, self.details.held_charges.len());
-            if member.index == 0 {
-                rule.record_grant();
-                rule.record_wait(self.delay);
-            }
-            let load_status =
-                || (!rule.state.is_remote()).then(|| member.select_local().get_quota());
-            if needs_status
-                && !rule.source.dry_run
-                && let Some(status) = status.or_else(load_status)
-                && self.tightest.is_none_or(|(_, tightest)| status.is_tighter_than(&tightest))
-            {
-                self.tightest = Some((*member, status));
-                self.details.described_index = rule.is_settled.then_some(held_count);
-            }
-            if rule.is_settled {
-                self.details.held_charges.push(HeldCharge {
-                    rule: Arc::clone(rule),
-                    charge: member.charge.clone(),
-                    member_index: member.index,
-                    grant,
-                });
-            }
-        }
-    }
-
-    pub fn add_dry_run(
-        &mut self,
-        members: &[MemberCharge<'a>],
-        decision: Result<MemberGrants, (usize, Denied)>,
-    ) {
-        match decision {
-            Ok(grants) => self.add_grants(members, grants),
-            Err((index, denied)) => {
-                self.details.dry_run_refusals.push((Arc::clone(members[index].rule), denied))
-            }
-        }
-    }
-
-    pub fn build_admission(mut self) -> Admission {
-        let delay = Duration::from_nanos(self.delay);
-        let exposed = self.tightest.filter(|_| self.rules.exposes_status);
-        self.details.status = exposed.map(|(member, status)| RuleStatus {
-            rule: member.rule.name,
-            status: status.to_status(),
-            delay,
-        });
-        let described = self.tightest.filter(|_| self.rules.headers != Headers::None);
-        let AdmissionDetails { status, held_charges, dry_run_refusals, .. } = &self.details;
-        let has_details =
-            status.is_some() || !held_charges.is_empty() || !dry_run_refusals.is_empty();
-        Admission {
-            fields: described
-                .map(|(member, status)| ResponseFields::new(&member.member.template, status)),
-            details: has_details.then(|| Box::new(self.details)),
-        }
     }
 }

@@ -10,19 +10,22 @@ use arc_swap::ArcSwap;
 use bytes::Bytes;
 
 use super::admission::Admission;
-use super::compile::{CompiledRule, CompiledRules};
-use super::decision::{MemberCharge, Outcome, RuleCharge};
+use super::decision::{Outcome, Progress};
+use super::rejection::{Rejection, RuleRefusal};
+use super::rules::CompiledRules;
 use super::telemetry::{MISSING_PEER, RefusalLog};
-use crate::algorithm::QuotaStatus;
 use crate::error::ConfigError;
+use crate::http::request::head::RequestHead;
 use crate::http::response::fields::ResponseFields;
 use crate::http::response::refusal::{
-    Refusal, Responder, create_refusal_response, create_text_response,
+    Refusal, Responder, create_error_response, create_refusal_response,
 };
-use crate::http::{Builder, Config, RequestHead};
-use crate::outcome::{Denied, Status};
+use crate::http::settings::builder::Builder;
+use crate::http::settings::config::Config;
+use crate::http::settings::rule::Rule;
+use crate::http::state::client_key::ClientKey;
+use crate::outcome::Denied;
 use crate::sync::lock_mutex;
-use crate::wait::BoxFuture;
 
 /// Rate-limit rules and their state, with no framework in the interface. Clones share everything.
 ///
@@ -68,12 +71,6 @@ pub enum Decision {
     Refused(Box<Response<Bytes>>),
 }
 
-pub(crate) enum Progress {
-    Decided(Decision),
-    /// The request waits for a permit or for Redis. Dropping the future leaves no charge.
-    Deferred(BoxFuture<'static, Outcome>),
-}
-
 /// How many requests one rule has granted and refused. In a dry run, `refused` counts those that
 /// it would have.
 ///
@@ -105,9 +102,9 @@ impl RuleSet {
         config.into_builder()?.build_rule_set()
     }
 
-    pub(crate) fn from_builder(builder: Builder) -> Result<Self, ConfigError> {
+    fn from_builder(builder: Builder) -> Result<Self, ConfigError> {
         let initial = Arc::new(CompiledRules::new(&builder, None)?);
-        initial.activate_rules(true);
+        initial.activate_rules();
         Ok(Self(Arc::new(SharedRules {
             current: ArcSwap::new(Arc::clone(&initial)),
             initial,
@@ -130,11 +127,11 @@ impl RuleSet {
         let mut builder = lock_mutex(&self.0.builder);
         let mut next = Builder { file: config.into_builder()?.file, ..builder.clone() };
         if builder.file.is_none() {
-            next.code.rules.retain(crate::http::Rule::has_closure);
+            next.code.rules.retain(Rule::has_closure);
         }
         let previous = self.0.current.load_full();
         let compiled = Arc::new(CompiledRules::new(&next, Some(&previous))?);
-        compiled.activate_rules(false);
+        compiled.activate_rules();
         self.0.current.store(Arc::clone(&compiled));
         // Pairs with the load in `with_rules`.
         self.0.is_reloaded.store(true, Release);
@@ -146,17 +143,18 @@ impl RuleSet {
     /// Charges the request to every rule that applies, waiting if a rule allows that.
     /// [`RuleSet`] has an example.
     pub async fn decide_request(&self, request: &RequestHead<'_>) -> Decision {
-        match self.start_decision(request) {
-            Progress::Decided(decision) => decision,
-            Progress::Deferred(outcome) => self.conclude_decision(outcome.await, request),
-        }
+        let outcome = match self.start_decision(request) {
+            Progress::Decided(outcome) => outcome,
+            Progress::Deferred { outcome, .. } => outcome.await,
+        };
+        self.conclude_decision(outcome, request)
     }
 
     #[inline(always)]
     pub(crate) fn start_decision(&self, request: &RequestHead<'_>) -> Progress {
         self.with_rules(
             #[inline(always)]
-            |rules| self.start_decision_under(rules, request),
+            |rules| rules.start_decision(request),
         )
     }
 
@@ -167,132 +165,84 @@ impl RuleSet {
         operation(reloaded.as_deref().unwrap_or(&self.0.initial))
     }
 
-    #[inline(always)]
-    pub(crate) fn start_decision_under(
-        &self,
-        rules: &Arc<CompiledRules>,
-        request: &RequestHead<'_>,
-    ) -> Progress {
-        match rules.decide_now(request) {
-            Ok(outcome) => Progress::Decided(self.conclude_decision(outcome, request)),
-            Err(charges) => {
-                let rules = Arc::clone(rules);
-                Progress::Deferred(Box::pin(async move { rules.decide_deferred(&charges).await }))
-            }
-        }
-    }
-
-    #[inline(always)]
+    /// Logs what is to be logged, and makes the response to a request that is not served.
+    #[inline(never)]
     pub(crate) fn conclude_decision(
         &self,
         outcome: Outcome,
         request: &RequestHead<'_>,
     ) -> Decision {
-        match outcome {
-            Outcome::Granted(admission) if admission.details.is_none() => {
-                Decision::Granted(admission)
-            }
-            outcome => self.report_outcome(outcome, request),
-        }
-    }
-
-    #[inline(never)]
-    fn report_outcome(&self, outcome: Outcome, request: &RequestHead<'_>) -> Decision {
-        Decision::Refused(Box::new(match outcome {
-            Outcome::Granted(admission) => {
-                for (rule, denied) in
-                    admission.details.iter().flat_map(|details| &details.dry_run_refusals)
-                {
-                    self.0.log.record_refusal(rule, request, *denied);
-                }
+        let create_error = |status, text| create_error_response(request, status, text);
+        Decision::Refused(Box::new(match outcome.map_err(|rejection| *rejection) {
+            Ok(mut admission) => {
+                let refusals = admission
+                    .details
+                    .iter_mut()
+                    .flat_map(|details| details.dry_run_refusals.drain(..));
+                refusals.for_each(|refusal| self.record_refusal(&refusal, request));
                 return Decision::Granted(admission);
             }
-            Outcome::Refused(rule, template, denied) => {
-                self.0.log.record_refusal(&rule, request, denied);
-                let refusal =
-                    Refusal { request, rule: rule.name, retry_after: denied.retry_after() };
-                let mut response = create_refusal_response(&refusal, self.0.responder.as_ref());
-                let reset_after = if denied == Denied::FOREVER { 0 } else { denied.wait };
-                ResponseFields { template, remaining: 0, reset_after }
-                    .write_fields(response.headers_mut());
-                response
+            Err(Rejection::Refused(refusal)) => self.create_refusal(refusal, request),
+            Err(Rejection::MissingPeer) => {
+                create_error(StatusCode::INTERNAL_SERVER_ERROR, MISSING_PEER)
             }
-            Outcome::MissingPeer => {
-                create_text_response(StatusCode::INTERNAL_SERVER_ERROR, MISSING_PEER)
+            Err(Rejection::TooManyValues) => {
+                create_error(StatusCode::BAD_REQUEST, "A field has too many different values\n")
             }
-            Outcome::PathTooLong => create_text_response(
-                StatusCode::URI_TOO_LONG,
-                "The path is too long and irregular\n",
-            ),
+            Err(Rejection::PathTooLong) => {
+                create_error(StatusCode::URI_TOO_LONG, "The path is too long and irregular\n")
+            }
         }))
     }
 
-    /// The named rule, and a charge of nothing for each client that `key` may mean.
-    fn find_clients(
-        &self,
-        rule_name: &str,
-        key: &str,
-    ) -> Option<(Arc<CompiledRule>, Vec<RuleCharge>)> {
-        let rules = self.0.current.load();
-        let rule_index = rules.rules.iter().position(|rule| rule.name == rule_name.trim())?;
-        let rule = &rules.rules[rule_index];
-        let keys = rule.parse_keys(key, &rules.resolver).into_iter();
-        let charges = keys.map(|key| RuleCharge {
-            rule_index,
-            permits: 0,
-            plan: rule.overrides.get(&key.local).cloned(),
-            key,
-        });
-        Some((Arc::clone(rule), charges.collect()))
-    }
-
-    /// One client's status under the rule with this name. `key` is an address or a header's value,
-    /// and is ignored for a global rule. The [module's page](crate::http#inspection) has an example.
-    ///
-    /// `None` if there is no such rule, or `key` is unlimited or cannot be one of the rule's keys.
-    pub async fn get_key_status(&self, rule: &str, key: &str) -> Option<Status> {
-        let (rule, charges) = self.find_clients(rule, key)?;
-        let mut statuses = Vec::new();
-        for charge in &charges {
-            let mut merged: Option<QuotaStatus> = None;
-            for member in MemberCharge::iter_members(&rule, charge).collect::<Vec<_>>() {
-                let status = load_member_quota(member).await;
-                merged = Some(merged.map_or(status, |merged| merged.merge_with(status)));
-            }
-            // A selected plan may have more rates than the rule, or another algorithm.
-            let is_selected = rule.source.policy_selector.is_some() && charge.plan.is_none();
-            let selected = is_selected.then(|| rule.rates.collect_local_quotas(&charge.key.local));
-            let selected = selected.into_iter().flatten().reduce(QuotaStatus::merge_with);
-            statuses.push(selected.or(merged)?.to_status());
+    fn record_refusal(&self, refusal: &RuleRefusal, request: &RequestHead<'_>) {
+        self.0.log.record_refusal(&refusal.rule, request, refusal.denied);
+        if refusal.rule.key.has_public_text() {
+            refusal
+                .rule
+                .state
+                .record_key_name(refusal.key, || self.find_key_text(refusal, request));
         }
-        statuses.iter().find(|status| !status.reset_after.is_zero()).or(statuses.first()).copied()
     }
 
-    /// Forgets what one client has used under the rule with this name. Returns whether the rule and
-    /// the key are valid and, on Redis, whether the server confirmed it. The
-    /// [module's page](crate::http#inspection) has an example.
-    pub async fn reset_key(&self, rule: &str, key: &str) -> bool {
-        let Some((rule, charges)) = self.find_clients(rule, key) else { return false };
-        #[cfg_attr(not(feature = "redis"), expect(unused_mut))]
-        let mut is_confirmed = !charges.is_empty();
-        for charge in &charges {
-            rule.rates.visit_tables(|table| table.reset(&charge.key.local));
-            #[cfg(feature = "redis")]
-            if let Some(remote) = &rule.state.redis {
-                let keys = remote.collect_keys(&rule.rates, &charge.key);
-                for reset in keys.iter().map(|key| key.reset_key()).collect::<Vec<_>>() {
-                    is_confirmed &= reset.await;
+    /// Reads the key again, so that a request which is granted need not keep its text.
+    fn find_key_text(&self, refusal: &RuleRefusal, head: &RequestHead<'_>) -> String {
+        let mut text = None;
+        let _matched_before = self.with_rules(|rules| {
+            rules.visit_rules(head, |rule, request| {
+                if rule.name == refusal.rule.name {
+                    let _read_before = rule.key.visit_keys(request, |value| {
+                        text = text.take().or((ClientKey::new(value, false).local == refusal.key)
+                            .then(|| value.to_text()));
+                    });
                 }
-            }
+                Ok(())
+            })
+        });
+        text.unwrap_or_else(|| ClientKey::from_local(refusal.key).format_label())
+    }
+
+    fn create_refusal(&self, refused: RuleRefusal, request: &RequestHead<'_>) -> Response<Bytes> {
+        self.record_refusal(&refused, request);
+        let (responder, RuleRefusal { rule, member, denied, .. }) =
+            (self.0.responder.as_ref(), &refused);
+        let key = &responder.map(|_| self.find_key_text(&refused, request)).unwrap_or_default();
+        let rate = member.as_ref().map(|member| member.policy.get_rate());
+        let refusal =
+            Refusal { request, rule: rule.name, rate, key, retry_after: denied.retry_after() };
+        let mut response = create_refusal_response(&refusal, responder);
+        if let Some(template) = member.as_ref().map(|member| Arc::clone(&member.template)) {
+            let reset_after = if *denied == Denied::FOREVER { 0 } else { denied.wait };
+            ResponseFields { template, remaining: 0, reset_after }
+                .write_fields(response.headers_mut());
         }
-        is_confirmed
+        response
     }
 
     /// Each rule's counts since it was added. [`RuleCounts`] has an example.
     pub fn iter_counts(&self) -> impl Iterator<Item = RuleCounts<'_>> {
         self.0.current.load().rules.clone().into_iter().map(|rule| {
-            let [granted, refused] =
-                rule.state.telemetry.counts.each_ref().map(|count| count.load(Relaxed));
+            let [granted, refused] = rule.state.counts.each_ref().map(|count| count.load(Relaxed));
             RuleCounts { rule: rule.name, granted, refused }
         })
     }
@@ -334,12 +284,14 @@ impl RuleSet {
     }
 }
 
-async fn load_member_quota(member: MemberCharge<'_>) -> QuotaStatus {
-    #[cfg(feature = "redis")]
-    if let Some(key) = member.select_remote() {
-        return key.load_quota().await;
+impl Builder {
+    /// Checks the settings and builds the rule set, for any framework. [`Builder`] has an example.
+    ///
+    /// # Errors
+    /// Naming the rule or setting, and the cause.
+    pub fn build_rule_set(self) -> Result<RuleSet, ConfigError> {
+        RuleSet::from_builder(self)
     }
-    crate::limiter::limit::Limit::get_quota(&member.select_local())
 }
 
 impl fmt::Debug for RuleSet {

@@ -6,12 +6,13 @@ use std::fmt;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::rule_set::RuleSet;
 use crate::error::ConfigError;
-use crate::http::RuleSet;
-use crate::http::state::backend::{MAX_RATE_COUNT, compute_text_key};
-use crate::http::state::rates::RateId;
+use crate::http::state::client_key::compute_text_key;
+use crate::http::state::rates::{LocalStore, MAX_RATE_COUNT, RateId};
 use crate::keyed::snapshot::SavedTable;
 use crate::snapshot::format::{Envelope, Limits};
+use crate::snapshot::{SavedLimiter, Snapshot};
 
 /// The state of a [`RuleSet`]'s clients. It holds their addresses, and digests in place of header
 /// values. [`Snapshot`](crate::Snapshot) describes its use.
@@ -35,7 +36,14 @@ struct SavedRate {
     period: u64,
     /// Whether it is the rule's only rate, which keeps its state under another period.
     is_single: bool,
-    table: SavedTable<HexKey>,
+    store: SavedStore,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum SavedStore {
+    Global(SavedLimiter),
+    Keyed(SavedTable<HexKey>),
 }
 
 /// Written as text, since many formats have no 128-bit integer.
@@ -63,12 +71,22 @@ impl Limits for Vec<SavedRate> {
     const FORMAT: &str = "atomic-limiter/rule-set";
 
     fn sum_values(&self) -> u64 {
-        self.iter().map(|rate| rate.table.sum_values()).fold(self.len() as u64, u64::wrapping_add)
+        let sum_store = |rate: &SavedRate| match &rate.store {
+            SavedStore::Global(limiter) => limiter.sum_values(),
+            SavedStore::Keyed(table) => table.sum_values(),
+        };
+        self.iter().map(sum_store).fold(self.len() as u64, u64::wrapping_add)
     }
 
     fn is_valid(&self) -> bool {
         self.iter().all(|rate| {
-            rate.rank < MAX_RATE_COUNT && rate.table.policies.len() == 1 && rate.table.is_valid()
+            rate.rank < MAX_RATE_COUNT
+                && match &rate.store {
+                    SavedStore::Global(limiter) => {
+                        limiter.policies.len() == 1 && limiter.is_valid()
+                    }
+                    SavedStore::Keyed(table) => table.policies.len() == 1 && table.is_valid(),
+                }
         })
     }
 }
@@ -83,12 +101,19 @@ impl RuleSet {
             for (index, (RateId { period, rank }, state)) in
                 rule.rates.collect_states().into_iter().enumerate()
             {
-                rates.extend(state.local.get().map(|limiter| SavedRate {
+                rates.extend(state.local.get().map(|store| SavedRate {
                     rule: digest,
                     rank,
                     period,
                     is_single: index == 0 && rule.rates.is_single,
-                    table: limiter.save_table(|key| HexKey(*key)),
+                    store: match store {
+                        LocalStore::Global(limiter) => {
+                            SavedStore::Global(limiter.create_snapshot().0.0)
+                        }
+                        LocalStore::Keyed(table) => {
+                            SavedStore::Keyed(table.save_table(|key| HexKey(*key)))
+                        }
+                    },
                 }));
             }
         }
@@ -105,13 +130,24 @@ impl RuleSet {
         let local_rules = compiled.rules.iter().filter(|rule| !rule.state.is_remote());
         let rules: HashMap<_, _> =
             local_rules.map(|rule| (compute_text_key(rule.identity.as_bytes()), rule)).collect();
-        for SavedRate { rule, rank, period, is_single, table } in snapshot.0.0 {
+        for SavedRate { rule, rank, period, is_single, store } in snapshot.0.0 {
             if let Some(rule) = rules.get(&rule.0)
                 && let Some(state) = rule.rates.find_successor(RateId { period, rank }, is_single)
             {
-                rule.state
-                    .open_limiter(&state, &table.policies[0])
-                    .restore_table(table, |key| key.0);
+                let policy = match &store {
+                    SavedStore::Global(saved) => saved.policies[0],
+                    SavedStore::Keyed(saved) => saved.policies[0],
+                };
+                match (rule.state.open_store(&state, &policy), store) {
+                    (LocalStore::Global(limiter), SavedStore::Global(saved)) => {
+                        limiter.restore_snapshot(Snapshot(Envelope(saved)))?
+                    }
+                    (LocalStore::Keyed(table), SavedStore::Keyed(saved)) => {
+                        table.restore_table(saved, |key| key.0)
+                    }
+                    // The rule has gained or lost its key.
+                    _ => {}
+                }
             }
         }
         Ok(())

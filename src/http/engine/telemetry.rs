@@ -2,17 +2,16 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crossbeam_utils::CachePadded;
-
-use super::compile::CompiledRule;
-use crate::http::RequestHead;
+use super::rule::CompiledRule;
+use crate::http::request::head::RequestHead;
 use crate::http::state::timer::RuleClock;
 use crate::outcome::Denied;
 use crate::{Limiter, Rate, TokenBucket};
 
-pub(crate) const MISSING_PEER: &str = "The rate limiter needs the client's address, and the server supplied none. With axum, turn on \
+pub const MISSING_PEER: &str = "The rate limiter needs the client's address, and the server supplied none. With axum, turn on \
     atomic-limiter's `axum` feature and serve `app.into_make_service_with_connect_info::<SocketAddr>()`. Elsewhere, put \
-    the peer's `SocketAddr` in the request's extensions, or set `Builder::peer`.\n";
+    the peer's `SocketAddr` in the request's extensions, or set `Builder::peer`. Behind a proxy on a Unix socket, \
+    add `unix` to `trusted_proxies`.\n";
 
 const MAX_LOGGED_PATH_CHARS: usize = 256;
 
@@ -21,14 +20,14 @@ static ERROR_EVENTS: Limiter<TokenBucket> =
     Limiter::const_new(TokenBucket::new(Rate::per_minute(10)));
 
 #[cold]
-pub(crate) fn log_missing_peer() {
+pub fn log_missing_peer() {
     if ERROR_EVENTS.try_acquire().is_ok() {
         tracing::error!("{}", MISSING_PEER.trim_end());
     }
 }
 
 #[cold]
-pub(crate) fn log_invalid_plan(rule: &str, cause: &str) {
+pub fn log_invalid_plan(rule: &str, cause: &str) {
     if ERROR_EVENTS.try_acquire().is_ok() {
         tracing::error!(
             ?rule,
@@ -39,7 +38,7 @@ pub(crate) fn log_invalid_plan(rule: &str, cause: &str) {
 }
 
 /// Logs refusals at a bounded rate, so that a flood of requests is not a flood of events.
-pub(crate) struct RefusalLog {
+pub struct RefusalLog {
     events: Limiter<TokenBucket, RuleClock>,
     dropped_count: AtomicU64,
 }
@@ -72,15 +71,6 @@ impl RefusalLog {
     }
 }
 
-#[derive(Default)]
-pub(crate) struct RuleTelemetry {
-    /// Granted, then refused. Plain counters that order nothing.
-    pub counts: CachePadded<[AtomicU64; 2]>,
-    /// Granted, refused, and refused in a dry run. Registered on first use, after the recorder.
-    #[cfg(feature = "metrics")]
-    counters: [std::sync::OnceLock<metrics::Counter>; 3],
-}
-
 impl CompiledRule {
     #[inline(always)]
     pub fn record_grant(&self) {
@@ -89,14 +79,13 @@ impl CompiledRule {
 
     #[inline(always)]
     fn count_decision(&self, is_refused: bool) {
-        let _previous_count =
-            self.state.telemetry.counts[usize::from(is_refused)].fetch_add(1, Relaxed);
+        let _previous_count = self.state.counts[usize::from(is_refused)].fetch_add(1, Relaxed);
         #[cfg(feature = "metrics")]
         {
             let index = usize::from(is_refused) + usize::from(is_refused && self.source.dry_run);
             let outcome = ["granted", "refused", "dry_run"][index];
             let register = || metrics::counter!("atomic_limiter_decisions_total", "rule" => self.name, "outcome" => outcome);
-            self.state.telemetry.counters[index].get_or_init(register).increment(1);
+            self.state.counters[index].get_or_init(register).increment(1);
             if _previous_count.is_multiple_of(1_024) {
                 self.report_gauges();
             }

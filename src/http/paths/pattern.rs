@@ -4,12 +4,13 @@ use std::collections::HashMap;
 
 use smallvec::SmallVec;
 
+use super::capture::Capture;
 use super::regexes::Regexes;
 
 const MAX_PATTERN_BYTES: usize = 1_024;
 
 /// The numbers that the matching patterns were added with.
-pub(crate) type Matches = SmallVec<[u32; 8]>;
+pub type Matches = SmallVec<[u32; 8]>;
 
 #[derive(Clone, PartialEq)]
 enum Segment {
@@ -25,7 +26,10 @@ enum Segment {
 
 /// A parsed pattern.
 #[derive(Clone)]
-pub(crate) struct Pattern(Vec<Segment>);
+pub struct Pattern {
+    segments: Vec<Segment>,
+    pub captures: Vec<Capture>,
+}
 
 impl Pattern {
     pub fn parse_pattern(text: &str) -> Result<Self, String> {
@@ -37,11 +41,12 @@ impl Pattern {
             return Err("a pattern is a path, with no scheme or host".into());
         }
         check_foreign_syntax(text)?;
-        let mut segments = Vec::new();
+        let (mut segments, mut texts) = (Vec::new(), Vec::new());
         let mut rest = text.trim_start_matches('/');
         while !rest.is_empty() {
             let (segment, after) = rest.split_at(find_unbraced(rest, '/')?.unwrap_or(rest.len()));
             rest = after.trim_start_matches('/');
+            texts.push(segment);
             match segment {
                 "**" => segments.push(Segment::Many),
                 "*" => segments.push(Segment::Any),
@@ -57,11 +62,11 @@ impl Pattern {
         if segments.is_empty() {
             segments.push(Segment::Literal(String::new()));
         }
-        Ok(Self(segments))
+        Ok(Self { segments, captures: Capture::list_captures(&texts) })
     }
 
     pub fn matches_everything(&self) -> bool {
-        self.0 == [Segment::Many]
+        self.segments == [Segment::Many]
     }
 
     /// The same pattern with its escapes decoded, for the decoded variant of a path.
@@ -72,16 +77,16 @@ impl Pattern {
             }
             other => other.clone(),
         };
-        Self(self.0.iter().map(decode).collect())
+        Self { segments: self.segments.iter().map(decode).collect(), captures: Vec::new() }
     }
 
     pub fn with_final_slash(mut self) -> Self {
-        self.0.push(Segment::Literal(String::new()));
+        self.segments.push(Segment::Literal(String::new()));
         self
     }
 }
 
-/// Refuses a regular expression, a method or a query, which would match nothing here.
+/// Refuses a regular expression, a list or a query, which would match nothing here.
 fn check_foreign_syntax(text: &str) -> Result<(), String> {
     let path = text.trim_start_matches(['^', '~', '=', ' ']).trim_end_matches('$');
     let is_wildcard = |segment: &str| matches!(segment, ".*" | ".+" | "(.*)" | "(.+)" | ".*?");
@@ -113,11 +118,8 @@ fn check_foreign_syntax(text: &str) -> Result<(), String> {
             if suggestion.is_empty() { "/**" } else { &suggestion }
         ));
     }
-    if text
-        .split_once(" /")
-        .is_some_and(|(method, _)| method.bytes().all(|byte| byte.is_ascii_alphabetic()))
-    {
-        return Err("a pattern has no method; give that in `methods`".into());
+    if !text.contains('{') && [", ", " /", ",/"].iter().any(|separator| text.contains(separator)) {
+        return Err("a pattern is one path, with any method before it; write several as a list, as in [\"/a\", \"POST /b\"]".into());
     }
     if !text.contains('{') && text.split_once('?').is_some_and(|(_, query)| query.contains('=')) {
         return Err("a pattern has no query; \"?\" matches one character of the path".into());
@@ -179,7 +181,7 @@ fn parse_segment(text: &str) -> Result<Segment, String> {
 
 /// A trie of segments. Matching keeps the set of nodes that the path so far can reach, so it never
 /// backtracks, and rules that the path does not lead to cost nothing.
-pub(crate) struct Patterns {
+pub struct Patterns {
     nodes: Vec<Node>,
 }
 
@@ -201,7 +203,7 @@ type ActiveNodes = SmallVec<[usize; 8]>;
 impl Patterns {
     pub fn new(patterns: impl IntoIterator<Item = (Pattern, u32)>) -> Result<Self, String> {
         let mut nodes = vec![Node::default()];
-        for (Pattern(segments), number) in patterns {
+        for (Pattern { segments, .. }, number) in patterns {
             let mut current = 0;
             for segment in segments {
                 let (new, repeats, node) =

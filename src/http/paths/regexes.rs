@@ -10,7 +10,7 @@ use regex_automata::{Anchored, Input, MatchKind};
 /// The most memory that one expression may take once compiled.
 const MAX_REGEX_BYTES: usize = 10 << 20;
 
-pub(crate) struct Regexes {
+pub struct Regexes {
     dfa: DFA,
     caches: Pool<Cache, Box<dyn Fn() -> Cache + Send + Sync>>,
 }

@@ -18,7 +18,7 @@ const STEPS: [fn(&str) -> String; 7] = [
 
 /// Whether the path has only one variant.
 #[inline]
-pub(crate) fn is_plain(path: &str) -> bool {
+pub fn is_plain(path: &str) -> bool {
     let (mut is_irregular, mut after_slash) = (false, false);
     for byte in path.bytes() {
         is_irregular |=
@@ -29,7 +29,7 @@ pub(crate) fn is_plain(path: &str) -> bool {
 }
 
 /// Every variant, the raw one included; or `None` if they are over the budget.
-pub(crate) fn collect_variants(path: &str) -> Option<Vec<String>> {
+pub fn collect_variants(path: &str) -> Option<Vec<String>> {
     let (mut variants, mut bytes) = (vec![path.to_owned()], path.len());
     for step in STEPS {
         for index in 0..variants.len() {
@@ -47,7 +47,7 @@ pub(crate) fn collect_variants(path: &str) -> Option<Vec<String>> {
 }
 
 /// Decodes as a router that splits first does: an escaped slash does not start a segment.
-pub(crate) fn decode_within_segments(path: &str) -> String {
+pub fn decode_within_segments(path: &str) -> String {
     let decode = |segment| percent_decode_str(segment).decode_utf8_lossy().replace('/', "%2F");
     path.split('/').map(decode).collect::<Vec<_>>().join("/")
 }

@@ -5,28 +5,61 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use ::http::header::{FORWARDED, HeaderMap, HeaderName};
 use ipnet::IpNet;
 
-use crate::http::RequestHead;
+use super::head::{Extractor, RequestHead};
 
-pub(crate) struct ClientIpResolver {
+pub struct ClientIpResolver {
+    pub get_peer: Option<Extractor<Option<IpAddr>>>,
+    pub has_proxies: bool,
     pub trusted_proxies: Vec<IpNet>,
+    /// Whether a peer without an address, as on a Unix socket, is a trusted proxy.
+    pub trusts_unix_peer: bool,
     pub header: HeaderName,
     pub ipv6_mask: u128,
+}
+
+#[derive(Clone, Copy)]
+pub struct Client {
+    pub address: IpAddr,
+    /// False if the address is that of a proxy which has not said whom it forwards for.
+    pub is_certain: bool,
+}
+
+pub fn format_address(bits: u128) -> String {
+    Ipv6Addr::from_bits(bits).to_canonical().to_string()
 }
 
 impl ClientIpResolver {
     /// The client behind any trusted proxies.
     #[inline(always)]
-    pub fn resolve_client(&self, peer: IpAddr, headers: &HeaderMap) -> IpAddr {
-        if self.trusted_proxies.is_empty() {
-            peer
-        } else {
-            self.resolve_forwarded(peer.to_canonical(), headers)
+    pub fn find_client(&self, request: &RequestHead<'_>) -> Option<Client> {
+        let peer = match &self.get_peer {
+            None => find_peer(request),
+            Some(get_peer) => get_peer(request),
+        };
+        match self.has_proxies {
+            true => self.resolve_forwarded(peer.map(|peer| peer.to_canonical()), request.headers),
+            false => Some(Client { address: peer?, is_certain: true }),
         }
+    }
+
+    #[inline(always)]
+    pub fn find_key(&self, request: &RequestHead<'_>) -> Option<u128> {
+        Some(self.compute_key(self.find_client(request)?.address))
+    }
+
+    /// The key of an address, or of an IPv6 prefix that is one client.
+    pub fn parse_key(&self, text: &str) -> Option<u128> {
+        let is_one_client = |network: &IpNet| {
+            network.addr().is_ipv6()
+                && u32::from(network.prefix_len()) >= self.ipv6_mask.count_ones()
+        };
+        let prefix = || parse_network(text).filter(is_one_client).map(|network| network.addr());
+        Some(self.compute_key(parse_node(text.as_bytes(), false).or_else(prefix)?))
     }
 
     /// What a client is counted by: an IPv4 address in its mapped form, or an IPv6 prefix.
     #[inline(always)]
-    pub fn compute_key(&self, client: IpAddr) -> u128 {
+    fn compute_key(&self, client: IpAddr) -> u128 {
         match client {
             IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),
             IpAddr::V6(address) => self.compute_ipv6_key(address),
@@ -51,25 +84,28 @@ impl ClientIpResolver {
     /// Walks from the right, so that nothing a client wrote further left is ever read. An
     /// unreadable entry leaves the proxy that passed it on as the client.
     #[inline(never)]
-    fn resolve_forwarded(&self, mut client: IpAddr, headers: &HeaderMap) -> IpAddr {
+    fn resolve_forwarded(&self, mut client: Option<IpAddr>, headers: &HeaderMap) -> Option<Client> {
         let (is_standard, has_port) =
             (self.header == FORWARDED, self.header == "cloudfront-viewer-address");
         let lines = headers.get_all(&self.header).into_iter().rev();
         let mut entries = lines
             .flat_map(|line| split_from_right(line.as_bytes(), b','))
             .filter(|entry| !entry.trim_ascii().is_empty());
-        while contains_address(&self.trusted_proxies, client)
+        let is_trusted = |address| contains_address(&self.trusted_proxies, address);
+        while client.map_or(self.trusts_unix_peer, is_trusted)
             && let Some(entry) = entries.next()
-            && let Some(node) = if is_standard { find_for_parameter(entry) } else { Some(entry) }
-            && let Some(address) = parse_node(node, has_port)
         {
-            client = address.to_canonical();
+            let node = if is_standard { find_for_parameter(entry) } else { Some(entry) };
+            match node.and_then(|node| parse_node(node, has_port)) {
+                Some(address) => client = Some(address.to_canonical()),
+                None => return Some(Client { address: client?, is_certain: false }),
+            }
         }
-        client
+        Some(Client { address: client?, is_certain: true })
     }
 }
 
-pub(crate) fn contains_address(networks: &[IpNet], address: IpAddr) -> bool {
+pub fn contains_address(networks: &[IpNet], address: IpAddr) -> bool {
     networks.iter().any(|network| network.contains(&address.to_canonical()))
 }
 
@@ -98,7 +134,7 @@ fn find_for_parameter(element: &[u8]) -> Option<&[u8]> {
 }
 
 /// An address, perhaps with quotes, brackets or a port.
-pub(crate) fn parse_node(node: &[u8], has_port: bool) -> Option<IpAddr> {
+fn parse_node(node: &[u8], has_port: bool) -> Option<IpAddr> {
     let node = str::from_utf8(node).ok()?.trim().trim_matches('"');
     if let Some(bracketed) = node.strip_prefix('[') {
         return bracketed.split_once(']')?.0.parse().ok();
@@ -111,7 +147,7 @@ pub(crate) fn parse_node(node: &[u8], has_port: bool) -> Option<IpAddr> {
     }
 }
 
-pub(crate) fn parse_network(text: &str) -> Option<IpNet> {
+pub fn parse_network(text: &str) -> Option<IpNet> {
     let text = text.trim();
     let network = text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))?;
     // Addresses are unmapped before they are compared, so a mapped network must be too.
@@ -125,7 +161,7 @@ pub(crate) fn parse_network(text: &str) -> Option<IpNet> {
 
 /// The address that the caller or the server attached to the request.
 #[inline(always)]
-pub(crate) fn find_peer(request: &RequestHead<'_>) -> Option<IpAddr> {
+fn find_peer(request: &RequestHead<'_>) -> Option<IpAddr> {
     if request.peer.is_some() {
         return request.peer;
     }

@@ -1,7 +1,9 @@
 use std::net::IpAddr;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use ::http::{Extensions, HeaderMap, Method, Request, Uri};
+
+pub type Extractor<T> = Arc<dyn Fn(&RequestHead<'_>) -> T + Send + Sync>;
 
 /// A request without its body, as a rule set and its closures see it.
 ///
@@ -25,6 +27,21 @@ pub struct RequestHead<'a> {
     /// What the server and the outer layers have attached.
     pub extensions: &'a Extensions,
     pub(crate) peer: Option<IpAddr>,
+    /// It stands in for `uri`, which is then not converted unless a closure may read it.
+    #[cfg(feature = "actix")]
+    pub(crate) actix_uri: Option<&'a actix_web::http::Uri>,
+}
+
+/// Reads a part of the URI, in whichever version of `http` the request has it.
+macro_rules! read_uri {
+    ($head:expr, |$uri:ident| $read:expr) => {{
+        #[cfg(feature = "actix")]
+        if let Some($uri) = $head.actix_uri {
+            return $read;
+        }
+        let $uri = $head.uri;
+        $read
+    }};
 }
 
 impl<'a> RequestHead<'a> {
@@ -36,7 +53,15 @@ impl<'a> RequestHead<'a> {
         peer: Option<IpAddr>,
     ) -> Self {
         static NO_EXTENSIONS: LazyLock<Extensions> = LazyLock::new(Extensions::new);
-        Self { method, uri, headers, extensions: &NO_EXTENSIONS, peer }
+        Self {
+            method,
+            uri,
+            headers,
+            extensions: &NO_EXTENSIONS,
+            peer,
+            #[cfg(feature = "actix")]
+            actix_uri: None,
+        }
     }
 
     #[inline]
@@ -47,6 +72,8 @@ impl<'a> RequestHead<'a> {
             headers: request.headers(),
             extensions: request.extensions(),
             peer: None,
+            #[cfg(feature = "actix")]
+            actix_uri: None,
         }
     }
 
@@ -57,6 +84,14 @@ impl<'a> RequestHead<'a> {
         if let Some(original) = self.extensions.get::<axum::extract::OriginalUri>() {
             return original.path();
         }
-        self.uri.path()
+        read_uri!(self, |uri| uri.path())
+    }
+
+    pub(crate) fn get_query(&self) -> &'a str {
+        read_uri!(self, |uri| uri.query().unwrap_or_default())
+    }
+
+    pub(crate) fn get_authority(&self) -> Option<&'a str> {
+        read_uri!(self, |uri| uri.authority().map(|authority| authority.as_str()))
     }
 }

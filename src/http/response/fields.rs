@@ -3,7 +3,9 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
+use ::http::header::Entry;
 use ::http::{HeaderMap, HeaderName, HeaderValue};
+use smallvec::SmallVec;
 
 use crate::AnyPolicy;
 use crate::algorithm::any::AnyAlgorithm;
@@ -32,13 +34,13 @@ pub enum Headers {
 }
 
 /// The parts of the fields that one rule and rate always have.
-pub(crate) struct HeaderTemplate {
+pub struct HeaderTemplate {
     style: Headers,
     rate: Rate,
     /// Whether permits come back all at once, and not at the rate.
     has_boundary: bool,
-    /// `"name";r=`
-    prefix: String,
+    /// `"name`, as both fields start.
+    identifier: String,
     /// `RateLimit-Policy`, or `X-RateLimit-Limit`.
     policy: HeaderValue,
 }
@@ -63,15 +65,15 @@ impl HeaderTemplate {
         ]
         .map(|number| number.min(MAX_INTEGER.into()));
         let policy = match style {
-            Headers::Ietf => to_header_value(format!("{quoted}\";q={quota};w={window}").into()),
+            Headers::Ietf => to_header_value(format!("{quoted}\";q={quota};w={window}").as_bytes()),
             _ => rate.count.into(),
         };
-        Self { style, rate, has_boundary, prefix: format!("{quoted}\";r="), policy }
+        Self { style, rate, has_boundary, identifier: quoted, policy }
     }
 }
 
 /// A client's status under one rule and rate.
-pub(crate) struct ResponseFields {
+pub struct ResponseFields {
     pub template: Arc<HeaderTemplate>,
     pub remaining: u64,
     /// Nanoseconds until the limit has recovered or, on a refusal, until the request fits.
@@ -90,99 +92,134 @@ impl ResponseFields {
 
     #[inline]
     pub fn write_fields(&self, sink: &mut impl FieldSink) {
-        let HeaderTemplate { style, rate, has_boundary, prefix, policy } = &*self.template;
+        match self.template.style {
+            Headers::Ietf => self.write_ietf_fields(sink),
+            Headers::XRateLimit => self.write_x_fields(sink),
+            Headers::None => {}
+        }
+    }
+
+    /// Both are lists, so what an inner layer wrote stays.
+    fn write_ietf_fields(&self, sink: &mut impl FieldSink) {
+        let HeaderTemplate { rate, has_boundary, identifier, policy, .. } = &*self.template;
         let (remaining, reset_seconds) =
             (self.remaining.min(MAX_INTEGER), self.reset_after.div_ceil(SECOND));
-        match style {
-            Headers::Ietf => {
-                // Clients may send `r` requests in `t` seconds, so that must not exceed the rate.
-                let earned_permits = if *has_boundary && reset_seconds > 0 { 0 } else { remaining };
-                let earning_seconds = (u128::from(earned_permits) * u128::from(rate.period))
-                    .div_ceil(u128::from(rate.count) * u128::from(SECOND));
-                let seconds = earning_seconds.max(reset_seconds.into()).min(MAX_INTEGER.into());
-                let (mut remaining_text, mut seconds_text) =
-                    (itoa::Buffer::new(), itoa::Buffer::new());
-                let value = [
-                    prefix.as_bytes(),
-                    remaining_text.format(remaining).as_bytes(),
-                    b";t=",
-                    seconds_text.format(seconds as u64).as_bytes(),
-                ];
-                // Both are lists, so what an inner layer wrote stays.
-                sink.append_field(const { FieldName::new("ratelimit-policy") }, policy.clone());
-                sink.append_field(
-                    const { FieldName::new("ratelimit") },
-                    to_header_value(value.concat()),
-                );
+        // Clients may send `r` requests in `t` seconds, so that must not exceed the rate.
+        let earned_permits = if *has_boundary && reset_seconds > 0 { 0 } else { remaining };
+        let earning_nanos =
+            (u128::from(earned_permits) * u128::from(rate.period)).div_ceil(rate.count.into());
+        let seconds =
+            u64::try_from(earning_nanos).unwrap_or(u64::MAX).div_ceil(SECOND).max(reset_seconds);
+        let mut value = SmallVec::<[u8; 96]>::from_slice(identifier.as_bytes());
+        if !sink.try_insert_field(&POLICY, policy) {
+            // One identifier must not stand for two policies.
+            let lines = sink.collect_lines(&POLICY);
+            let is_used = |name: &String| lines.contains(&format!("{name}\";"));
+            let numbered = (2..).map(|number| format!("{identifier} #{number}"));
+            let name =
+                std::iter::once(identifier.clone()).chain(numbered).find(|name| !is_used(name));
+            value = SmallVec::from_slice(name.unwrap_or_default().as_bytes());
+            sink.append_field(&POLICY, &[&value, &policy.as_bytes()[identifier.len()..]].concat());
+        }
+        value.extend_from_slice(b"\";r=");
+        value.extend_from_slice(itoa::Buffer::new().format(remaining).as_bytes());
+        value.extend_from_slice(b";t=");
+        value.extend_from_slice(itoa::Buffer::new().format(seconds).as_bytes());
+        sink.append_field(&STATUS, &value);
+    }
+
+    /// These hold one limit, so the tightest layer writes all three.
+    fn write_x_fields(&self, sink: &mut impl FieldSink) {
+        let remaining = self.remaining.min(MAX_INTEGER);
+        if !sink.try_insert_field(&X_LIMIT, &self.template.policy) {
+            if sink
+                .collect_lines(&X_REMAINING)
+                .trim()
+                .parse()
+                .is_ok_and(|inner: u64| inner <= remaining)
+            {
+                return;
             }
-            Headers::XRateLimit => {
-                const REMAINING: FieldName = FieldName::new("x-ratelimit-remaining");
-                let inner_remaining = sink
-                    .get_field(REMAINING)
-                    .and_then(|value| str::from_utf8(value).ok()?.parse::<u64>().ok());
-                // These hold one limit, so the tightest layer writes all three.
-                if inner_remaining.is_none_or(|inner_remaining| remaining < inner_remaining) {
-                    sink.replace_field(
-                        const { FieldName::new("x-ratelimit-limit") },
-                        policy.clone(),
-                    );
-                    sink.replace_field(REMAINING, format_number(remaining));
-                    let reset = format_number(reset_seconds);
-                    sink.replace_field(const { FieldName::new("x-ratelimit-reset") }, reset);
-                }
-            }
-            Headers::None => {}
+            sink.replace_field(&X_LIMIT, self.template.policy.as_bytes());
+        }
+        for (name, number) in
+            [(&X_REMAINING, remaining), (&X_RESET, self.reset_after.div_ceil(SECOND))]
+        {
+            sink.replace_field(name, itoa::Buffer::new().format(number).as_bytes());
         }
     }
 }
 
-/// A name as `http` has it, and as text for a framework with other types.
-pub(crate) struct FieldName(HeaderName, #[cfg(feature = "actix")] pub &'static str);
+/// A name in the types of each framework.
+pub struct FieldName(HeaderName, #[cfg(feature = "actix")] pub actix_web::http::header::HeaderName);
 
-impl FieldName {
-    const fn new(name: &'static str) -> Self {
-        Self(
-            HeaderName::from_static(name),
+macro_rules! declare_names {
+    ($($constant:ident = $name:literal),+) => {$(
+        static $constant: FieldName = FieldName(
+            HeaderName::from_static($name),
             #[cfg(feature = "actix")]
-            name,
-        )
-    }
+            actix_web::http::header::HeaderName::from_static($name),
+        );
+    )+};
 }
 
+declare_names!(
+    POLICY = "ratelimit-policy",
+    STATUS = "ratelimit",
+    X_LIMIT = "x-ratelimit-limit",
+    X_REMAINING = "x-ratelimit-remaining",
+    X_RESET = "x-ratelimit-reset"
+);
+
 /// A response's headers, in any framework's type.
-pub(crate) trait FieldSink {
-    fn get_field(&self, name: FieldName) -> Option<&[u8]>;
+pub trait FieldSink {
+    /// Returns false, and changes nothing, if there is such a field already.
+    fn try_insert_field(&mut self, name: &FieldName, value: &HeaderValue) -> bool;
 
-    fn append_field(&mut self, name: FieldName, value: HeaderValue);
+    fn append_field(&mut self, name: &FieldName, value: &[u8]);
 
-    fn replace_field(&mut self, name: FieldName, value: HeaderValue);
+    fn replace_field(&mut self, name: &FieldName, value: &[u8]);
+
+    /// The field's values, each followed by a line feed.
+    fn collect_lines(&self, name: &FieldName) -> String;
 }
 
 impl FieldSink for HeaderMap {
     #[inline]
-    fn get_field(&self, name: FieldName) -> Option<&[u8]> {
-        self.get(name.0).map(HeaderValue::as_bytes)
+    fn try_insert_field(&mut self, name: &FieldName, value: &HeaderValue) -> bool {
+        let Entry::Vacant(entry) = self.entry(&name.0) else { return false };
+        entry.insert(value.clone());
+        true
     }
 
     #[inline]
-    fn append_field(&mut self, name: FieldName, value: HeaderValue) {
-        self.append(name.0, value);
+    fn append_field(&mut self, name: &FieldName, value: &[u8]) {
+        self.append(&name.0, to_header_value(value));
     }
 
-    #[inline]
-    fn replace_field(&mut self, name: FieldName, value: HeaderValue) {
-        self.insert(name.0, value);
+    fn replace_field(&mut self, name: &FieldName, value: &[u8]) {
+        self.insert(&name.0, to_header_value(value));
     }
-}
 
-fn to_header_value(text: Vec<u8>) -> HeaderValue {
-    HeaderValue::try_from(text).expect("names are escaped to printable ASCII")
+    fn collect_lines(&self, name: &FieldName) -> String {
+        self.get_all(&name.0)
+            .iter()
+            .flat_map(|line| [line.to_str().unwrap_or_default(), "\n"])
+            .collect()
+    }
 }
 
 #[inline]
-pub(crate) fn format_number(number: u64) -> HeaderValue {
-    match usize::try_from(number) {
-        Ok(digit @ ..10) => HeaderValue::from_static(&"0123456789"[digit..=digit]),
-        _ => to_header_value(itoa::Buffer::new().format(number).into()),
+fn to_header_value(text: &[u8]) -> HeaderValue {
+    match text {
+        [digit @ b'0'..=b'9'] => {
+            let index = usize::from(digit - b'0');
+            HeaderValue::from_static(&"0123456789"[index..=index])
+        }
+        _ => HeaderValue::from_bytes(text).expect("names are escaped to printable ASCII"),
     }
+}
+
+pub fn format_number(number: u64) -> HeaderValue {
+    to_header_value(itoa::Buffer::new().format(number).as_bytes())
 }

@@ -7,17 +7,16 @@ use std::sync::Arc;
 use ::http::Response;
 use bytes::Bytes;
 
-use super::rule::{Extractor, Rule};
+use super::rule::Rule;
 use crate::clock::Timer;
-use crate::error::ConfigError;
+use crate::http::request::head::{Extractor, RequestHead};
 use crate::http::response::fields::Headers;
 use crate::http::response::refusal::{Refusal, Responder};
 use crate::http::state::timer::RuleClock;
-use crate::http::{RateLimitLayer, RequestHead, RuleSet};
 
 /// What both a file and code can set.
 #[derive(Clone, Default)]
-pub(crate) struct Settings {
+pub struct Settings {
     pub rules: Vec<Rule>,
     pub exempt: Vec<String>,
     pub trusted_proxies: Vec<String>,
@@ -31,12 +30,12 @@ pub(crate) struct Settings {
 
 /// Where the file keeps its state, so that a reload can tell whether that has changed.
 #[derive(Clone, Default, PartialEq)]
-pub(crate) struct RedisLocation {
+pub struct RedisLocation {
     pub url: Option<String>,
     pub prefix: Option<String>,
 }
 
-/// Builds a [`RateLimitLayer`] or a [`RuleSet`]. It can do all that a [`Config`](crate::http::Config) can, and more.
+/// Builds a [`RateLimitLayer`](crate::http::RateLimitLayer) or a [`RuleSet`](crate::http::RuleSet). It can do all that a [`Config`](crate::http::Config) can, and more.
 ///
 /// ```
 /// use atomic_limiter::http::{Key, RateLimitLayer, Rule};
@@ -96,7 +95,8 @@ impl Builder {
         self
     }
 
-    /// Believes the forwarding header from an address, or a network such as `10.0.0.0/8`.
+    /// Believes the forwarding header from an address, or a network such as `10.0.0.0/8`. With `unix`, it believes
+    /// any peer that has no address, as on a Unix socket.
     /// [`Builder`] has an example.
     pub fn trusted_proxy(mut self, network: impl Into<String>) -> Self {
         self.code.trusted_proxies.push(network.into());
@@ -164,22 +164,6 @@ impl Builder {
     /// grants. That costs an allocation, so it is off by default.
     pub fn with_status_extension(self) -> Self {
         Self { exposes_status: true, ..self }
-    }
-
-    /// Checks the settings and builds the layer. [`Builder`] has an example.
-    ///
-    /// # Errors
-    /// Naming the rule or setting, and the cause.
-    pub fn build(self) -> Result<RateLimitLayer, ConfigError> {
-        self.build_rule_set().map(RateLimitLayer::from)
-    }
-
-    /// Checks the settings and builds the rule set, for any framework. [`Builder`] has an example.
-    ///
-    /// # Errors
-    /// Naming the rule or setting, and the cause.
-    pub fn build_rule_set(self) -> Result<RuleSet, ConfigError> {
-        RuleSet::from_builder(self)
     }
 }
 

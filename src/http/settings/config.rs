@@ -9,17 +9,18 @@ use std::fmt;
 use serde::de::{Error, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 
-use self::rates::{RateSettings, create_policy};
+use self::rates::{RateSettings, create_policy, is_zero_rate};
 use self::setting::{NUMBER, RuleError, Setting};
-use super::builder::{Builder, Settings};
-use super::rule::{Key, PolicyList, Rule};
+use super::builder::{Builder, RedisLocation, Settings};
+use super::rule::{Key, Rates, Requirement, Rule};
+use super::validation::describe_rule;
 use crate::error::ConfigError;
-use crate::http::engine::compile::describe_rule;
 use crate::http::response::fields::Headers;
 use crate::rate::text::{get_excerpt, normalize_choice, parse_duration};
 
-const RULE_FIELDS: &str = "path, rate, name, key, policy, time_zone, methods, burst, cost, max_wait, max_keys, dry_run, \
-    overrides, match_headers, charge_statuses, settle_cost and prefetch";
+const RULE_FIELDS: &str = "path, exclude, rate, name, key, policy, time_zone, methods, burst, cost, max_wait, block_for, \
+    max_concurrent, max_keys, dry_run, overrides, match, match_present, match_absent, match_headers, charge_statuses, \
+    settle_cost and prefetch";
 
 /// A rule set's settings, in any format that serde reads. The [module's page](crate::http) lists them.
 ///
@@ -35,13 +36,16 @@ const RULE_FIELDS: &str = "path, rate, name, key, policy, time_zone, methods, bu
 pub struct Config {
     trusted_proxies: Setting,
     forwarded_header: Option<String>,
-    ipv6_prefix: Option<u8>,
+    ipv6_prefix: Setting,
     exempt: Setting,
     headers: Option<String>,
     redis: Option<String>,
-    redis_prefix: Option<String>,
+    redis_prefix: Setting,
     redis_timeout: Option<String>,
     redis_fallback: Option<String>,
+    /// For editors.
+    #[serde(rename = "$schema")]
+    _schema: IgnoredAny,
     #[serde(alias = "rules", deserialize_with = "deserialize_rules")]
     rule: Vec<RuleConfig>,
 }
@@ -66,6 +70,13 @@ struct RuleConfig {
     charge_statuses: Setting,
     settle_cost: Setting,
     prefetch: Setting,
+    exclude: Setting,
+    block_for: Setting,
+    max_concurrent: Setting,
+    #[serde(rename = "match")]
+    matches: Setting,
+    match_present: Setting,
+    match_absent: Setting,
     #[serde(flatten)]
     unknown: BTreeMap<String, IgnoredAny>,
 }
@@ -113,18 +124,27 @@ impl Config {
                 ));
             }
         };
+        let describe_error = |cause| ConfigError::new("setting", cause);
+        // A template leaves the URL empty where there is no Redis.
+        let is_blank = self.redis.as_ref().is_some_and(|url| url.trim().is_empty());
+        let redis_location = RedisLocation {
+            url: self.redis.clone().filter(|_| !is_blank),
+            prefix: self
+                .redis_prefix
+                .to_text("redis_prefix")
+                .map_err(describe_error)?
+                .filter(|_| !is_blank),
+        };
+        let _redis_settings = self.read_redis_settings()?;
         #[cfg(not(feature = "redis"))]
-        if self.redis.is_some() || self.redis_prefix.is_some() {
+        if redis_location != RedisLocation::default() {
             return Err(ConfigError::new(
                 "redis setting",
                 "turn on atomic-limiter's `redis` feature",
             ));
         }
         let read_list = |setting: &Setting, field| {
-            setting
-                .to_texts(field)
-                .map(Option::unwrap_or_default)
-                .map_err(|cause| ConfigError::new("setting", cause))
+            setting.to_texts(field).map(Option::unwrap_or_default).map_err(describe_error)
         };
         let convert_rule = |(index, rule): (usize, &RuleConfig)| {
             rule.to_rule().map_err(|cause| ConfigError::new(rule.describe_position(index), cause))
@@ -134,42 +154,53 @@ impl Config {
             exempt: read_list(&self.exempt, "exempt")?,
             trusted_proxies: read_list(&self.trusted_proxies, "trusted_proxies")?,
             #[cfg(feature = "redis")]
-            redis: self.create_server()?,
+            redis: redis_location
+                .url
+                .as_deref()
+                .map(|url| create_server(url, _redis_settings))
+                .transpose()?,
             forwarded_header: self.forwarded_header,
-            ipv6_prefix: self.ipv6_prefix,
+            ipv6_prefix: self
+                .ipv6_prefix
+                .parse_value("ipv6_prefix", "from 1 to 128")
+                .map_err(describe_error)?,
             headers,
-            redis_location: super::builder::RedisLocation {
-                url: self.redis,
-                prefix: self.redis_prefix,
-            },
+            redis_location,
         };
         Ok(Builder { file: Some(settings), ..Builder::default() })
     }
 
-    #[cfg(feature = "redis")]
-    fn create_server(&self) -> Result<Option<crate::redis::Server>, ConfigError> {
-        use crate::redis::{Fallback, Server};
-
-        let Some(url) = &self.redis else { return Ok(None) };
-        let mut server = Server::from_url(url)?;
-        if let Some(text) = &self.redis_timeout {
-            let timeout = read_duration("time", text)
-                .map_err(|cause| ConfigError::new("redis_timeout", cause))?;
-            server = server.try_with_timeout(std::time::Duration::from_nanos(timeout))?;
-        }
-        let fallback = match self.redis_fallback.as_deref().map(normalize_choice).as_deref() {
-            None | Some("inprocess") => Fallback::InProcess,
-            Some("grantall") => Fallback::GrantAll,
-            Some("refuseall") => Fallback::RefuseAll,
-            Some(_) => {
-                return Err(ConfigError::new(
-                    "redis_fallback",
-                    "it must be \"in-process\", \"grant-all\" or \"refuse-all\"",
-                ));
-            }
-        };
-        Ok(Some(server.with_fallback(fallback)))
+    /// The timeout in nanoseconds, and the fallback's position in `FALLBACKS`.
+    fn read_redis_settings(&self) -> Result<(Option<u64>, usize), ConfigError> {
+        let timeout =
+            self.redis_timeout.as_deref().map(|text| read_duration("time", text)).transpose();
+        let choice = self.redis_fallback.as_deref().map_or("inprocess".into(), normalize_choice);
+        let cause = "it must be \"in-process\", \"grant-all\" or \"refuse-all\"";
+        Ok((
+            timeout.map_err(|cause| ConfigError::new("redis_timeout", cause))?,
+            FALLBACKS
+                .iter()
+                .position(|name| *name == choice)
+                .ok_or_else(|| ConfigError::new("redis_fallback", cause))?,
+        ))
     }
+}
+
+const FALLBACKS: [&str; 3] = ["inprocess", "grantall", "refuseall"];
+
+#[cfg(feature = "redis")]
+fn create_server(
+    url: &str,
+    (timeout, fallback_index): (Option<u64>, usize),
+) -> Result<crate::redis::Server, ConfigError> {
+    use crate::redis::{Fallback, Server};
+
+    let fallback = [Fallback::InProcess, Fallback::GrantAll, Fallback::RefuseAll][fallback_index];
+    let server = Server::from_url(url)?.with_fallback(fallback);
+    timeout
+        .map(std::time::Duration::from_nanos)
+        .into_iter()
+        .try_fold(server, Server::try_with_timeout)
 }
 
 impl RuleConfig {
@@ -183,17 +214,23 @@ impl RuleConfig {
 
     fn to_rule(&self) -> Result<Rule, RuleError> {
         let common = RateSettings::read_settings(&self.policy, &self.time_zone, &self.burst)?;
-        let rates = common.read_rates(&self.rate, &[])?;
-        let (policy, mut all_rates) = (create_policy(&rates)?, rates.clone());
+        let is_closed = is_zero_rate(&self.rate);
+        let rates = if is_closed { Vec::new() } else { common.read_rates(&self.rate, &[])? };
+        let (policy, mut all_rates) =
+            (if is_closed { Rates::Closed } else { create_policy(&rates)? }, rates.clone());
+        let read_time = |setting: &Setting, field| {
+            read_duration(field, setting.to_text(field)?.as_deref().unwrap_or("0"))
+        };
         let mut rule = Rule {
             name: self.name.to_text("name")?,
-            key: parse_key(self.key.to_text("key")?.as_deref().unwrap_or("global"))?,
+            key: parse_key(self.key.to_texts("key")?)?,
             methods: self.methods.to_texts("methods")?,
             fixed_cost: self.cost.parse_value("cost", NUMBER)?.unwrap_or(1),
-            max_wait: read_duration(
-                "max_wait",
-                self.max_wait.to_text("max_wait")?.as_deref().unwrap_or("0"),
-            )?,
+            max_wait: read_time(&self.max_wait, "max_wait")?,
+            block_for: read_time(&self.block_for, "block_for")?,
+            max_concurrent: self.max_concurrent.parse_value("max_concurrent", NUMBER)?,
+            exclusions: self.exclude.to_texts("exclude")?.unwrap_or_default(),
+            requirements: self.read_requirements()?,
             max_keys: self.max_keys.parse_value("max_keys", NUMBER)?,
             dry_run: self.dry_run.parse_value("dry_run", "true or false")?.unwrap_or(false),
             charge_statuses: self
@@ -206,12 +243,13 @@ impl RuleConfig {
                 .parse_value("settle_cost", "true or false")?
                 .unwrap_or(false),
             prefetches: self.prefetch.parse_value("prefetch", "true or false")?.unwrap_or(false),
-            ..Rule::from_members(self.path.to_texts("path")?.unwrap_or_default(), policy)
+            ..Rule::from_rates(self.path.to_texts("path")?.unwrap_or_default(), policy)
         };
         for (key, setting) in self.overrides.iter_entries("overrides")? {
             let policy = match setting.as_list() {
                 [] => Err("overrides: a list of rates is empty; write \"unlimited\" for no limit")?,
-                [Setting::Text(text)] if normalize_choice(text) == "unlimited" => PolicyList::new(),
+                [Setting::Text(text)] if normalize_choice(text) == "unlimited" => Rates::Unlimited,
+                _ if is_zero_rate(setting) => Rates::Closed,
                 _ => RateSettings { burst: None, ..common.clone() }
                     .read_rates(setting, &rates)
                     .inspect(|own_rates| all_rates.extend_from_slice(own_rates))
@@ -227,31 +265,55 @@ impl RuleConfig {
                 "time_zone applies to none of the rates; it is for a fixed-window of a day, a week or a month",
             )?;
         }
-        for (name, values) in self.match_headers.iter_entries("match_headers")? {
-            let values =
-                values.to_texts("a value in match_headers")?.filter(|values| !values.is_empty());
-            rule.header_matches.extend(
-                values
-                    .ok_or("match_headers: a header has no value")?
-                    .into_iter()
-                    .map(|value| (name.clone(), value)),
-            );
-        }
         Ok(rule)
+    }
+
+    fn read_requirements(&self) -> Result<Vec<(String, Requirement)>, String> {
+        let mut requirements = Vec::new();
+        for (setting, name, prefix) in
+            [(&self.matches, "match", ""), (&self.match_headers, "match_headers", "header:")]
+        {
+            for (field, values) in setting.iter_entries(name)? {
+                let values = values
+                    .to_texts(&format!("a value in {name}"))?
+                    .filter(|values| !values.is_empty());
+                let values = values
+                    .ok_or_else(|| format!("{name}: {:?} has no value", get_excerpt(field)))?;
+                requirements.extend(
+                    values
+                        .into_iter()
+                        .map(|value| (format!("{prefix}{field}"), Requirement::Value(value))),
+                );
+            }
+        }
+        for (setting, name, requirement) in [
+            (&self.match_present, "match_present", Requirement::Present),
+            (&self.match_absent, "match_absent", Requirement::Absent),
+        ] {
+            let fields = setting.to_texts(name)?.unwrap_or_default();
+            check_single_fields(&fields, name)?;
+            requirements.extend(fields.into_iter().map(|field| (field, requirement.clone())));
+        }
+        Ok(requirements)
     }
 }
 
-fn parse_key(text: &str) -> Result<Key, String> {
-    let (kind, header) =
-        text.split_once(':').map_or((text, None), |(kind, header)| (kind, Some(header)));
-    match (normalize_choice(kind).as_str(), header) {
-        ("global", None) => Ok(Key::global()),
-        ("ip", None) => Ok(Key::ip()),
-        ("header", Some(name)) => Ok(Key::header(name)),
-        _ => Err(format!(
-            "the key {:?} is none of \"global\", \"ip\" and \"header:NAME\"",
-            get_excerpt(text)
+/// A `+` is valid in a header's name, but no real one has it.
+fn check_single_fields(fields: &[String], setting: &str) -> Result<(), String> {
+    match fields.iter().find(|field| field.contains(['+', ','])) {
+        Some(field) => Err(format!(
+            "{setting}: {:?} is not one field; write several as a list, as in [\"header:a\", \"header:b\"]",
+            get_excerpt(field)
         )),
+        None => Ok(()),
+    }
+}
+
+fn parse_key(fields: Option<Vec<String>>) -> Result<Key, String> {
+    match fields.as_deref() {
+        None => Ok(Key::global()),
+        Some([name]) if normalize_choice(name) == "global" => Ok(Key::global()),
+        Some(fields) => check_single_fields(fields, "key").map(|()| Key::fields(fields)),
     }
 }
 

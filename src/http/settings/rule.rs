@@ -6,14 +6,38 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use crate::http::RequestHead;
+use crate::http::request::head::{Extractor, RequestHead};
 use crate::outcome::to_nanos;
 use crate::policy::{AnyPolicy, Policy, list_members};
 
-pub(crate) type Extractor<T> = Arc<dyn Fn(&RequestHead<'_>) -> T + Send + Sync>;
-
 /// The members of a policy.
-pub(crate) type PolicyList = SmallVec<[AnyPolicy; 1]>;
+pub type PolicyList = SmallVec<[AnyPolicy; 1]>;
+
+/// What a rule, or one of its keys, may use.
+#[derive(Clone)]
+pub enum Rates {
+    Policies(PolicyList),
+    Unlimited,
+    Closed,
+}
+
+impl Rates {
+    pub fn from_policy(policy: impl Policy) -> Self {
+        Self::Policies(list_members(policy).collect())
+    }
+
+    pub fn get_policies(&self) -> &[AnyPolicy] {
+        if let Self::Policies(policies) = self { policies } else { &[] }
+    }
+}
+
+/// What a request's field must be.
+#[derive(Clone)]
+pub enum Requirement {
+    Value(String),
+    Present,
+    Absent,
+}
 
 /// What a rule counts requests by. The default is one count for everybody.
 ///
@@ -22,21 +46,16 @@ pub(crate) type PolicyList = SmallVec<[AnyPolicy; 1]>;
 ///
 /// let by_api_key = Key::header("x-api-key");
 /// let (for_everybody, by_address) = (Key::global(), Key::ip());
-/// let by_host = Key::custom(|request| {
-///     // HTTP/2 has the host in the URI, and HTTP/1.1 in a header.
-///     let from_header = || request.headers.get("host")?.to_str().ok()?.parse::<http::uri::Authority>().ok();
-///     let authority = request.uri.authority().cloned().or_else(from_header)?;
-///     Some(authority.host().trim_end_matches('.').to_lowercase())
-/// });
+/// let by_user_and_organization = Key::fields(["attribute:user", "path:org"]);
+/// let by_method = Key::custom(|request| Some(request.method.to_string()));
 /// ```
 #[derive(Clone)]
-pub struct Key(pub(crate) KeyKind<String>);
+pub struct Key(pub(crate) KeyKind);
 
 #[derive(Clone)]
-pub(crate) enum KeyKind<Name> {
+pub enum KeyKind {
     Global,
-    Ip,
-    Header(Name),
+    Fields(Vec<String>),
     Custom(Extractor<Option<String>>),
 }
 
@@ -48,13 +67,19 @@ impl Key {
 
     /// One count for each client address, or IPv6 prefix. [`Key`] has an example.
     pub fn ip() -> Self {
-        Self(KeyKind::Ip)
+        Self::fields(["ip"])
     }
 
     /// One count for each value of a header. Requests that lack it are counted by address.
     /// [`Key`] has an example.
     pub fn header(name: impl Into<String>) -> Self {
-        Self(KeyKind::Header(name.into()))
+        Self::fields([format!("header:{}", name.into())])
+    }
+
+    /// One count for each combination of these [request fields](crate::http#request-fields), such as `host` or
+    /// `query:token`. The address stands in for one that a request lacks.
+    pub fn fields(names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self(KeyKind::Fields(names.into_iter().map(Into::into).collect()))
     }
 
     /// One count for each text that `key` returns. On `None`, the request is counted by address.
@@ -91,7 +116,10 @@ impl fmt::Debug for Key {
 #[must_use]
 pub struct Rule {
     pub(crate) paths: Vec<String>,
-    pub(crate) policy: PolicyList,
+    pub(crate) exclusions: Vec<String>,
+    pub(crate) rates: Rates,
+    pub(crate) block_for: u64,
+    pub(crate) max_concurrent: Option<u64>,
     pub(crate) name: Option<String>,
     pub(crate) key: Key,
     pub(crate) methods: Option<Vec<String>>,
@@ -100,10 +128,10 @@ pub struct Rule {
     pub(crate) max_wait: u64,
     pub(crate) max_keys: Option<usize>,
     pub(crate) dry_run: bool,
-    /// An empty list means no limit.
-    pub(crate) overrides: Vec<(String, PolicyList)>,
+    pub(crate) overrides: Vec<(String, Rates)>,
     pub(crate) policy_selector: Option<Extractor<Option<PolicyList>>>,
-    pub(crate) header_matches: Vec<(String, String)>,
+    /// Each with the name of its field.
+    pub(crate) requirements: Vec<(String, Requirement)>,
     pub(crate) conditions: Vec<Extractor<bool>>,
     pub(crate) charge_statuses: Option<Vec<u16>>,
     pub(crate) settles_cost: bool,
@@ -114,7 +142,19 @@ impl Rule {
     /// A rule for every method, with one count for everybody. A tuple policy gives it several rates.
     /// [`Rule`] has an example.
     pub fn new(path: impl Into<String>, policy: impl Policy) -> Self {
-        Self::from_members(vec![path.into()], list_members(policy).collect())
+        Self::from_rates(vec![path.into()], Rates::from_policy(policy))
+    }
+
+    /// A rule with no rate, which allows each key `max_count` requests in flight, as
+    /// [`max_concurrent`](Self::max_concurrent) does.
+    pub fn from_max_concurrent(path: impl Into<String>, max_count: u64) -> Self {
+        Self::from_rates(vec![path.into()], Rates::Policies(PolicyList::new()))
+            .max_concurrent(max_count)
+    }
+
+    /// A rule that refuses every request that it matches, except from a key with an override.
+    pub fn refuse_all(path: impl Into<String>) -> Self {
+        Self::from_rates(vec![path.into()], Rates::Closed)
     }
 
     /// Whether it has a closure, which no configuration file can stand in for.
@@ -125,10 +165,13 @@ impl Rule {
             || !self.conditions.is_empty()
     }
 
-    pub(crate) fn from_members(paths: Vec<String>, policy: PolicyList) -> Self {
+    pub(crate) fn from_rates(paths: Vec<String>, rates: Rates) -> Self {
         Self {
             paths,
-            policy,
+            exclusions: Vec::new(),
+            rates,
+            block_for: 0,
+            max_concurrent: None,
             name: None,
             key: Key::global(),
             methods: None,
@@ -139,7 +182,7 @@ impl Rule {
             dry_run: false,
             overrides: Vec::new(),
             policy_selector: None,
-            header_matches: Vec::new(),
+            requirements: Vec::new(),
             conditions: Vec::new(),
             charge_statuses: None,
             settles_cost: false,
@@ -180,6 +223,17 @@ impl Rule {
         Self { max_wait: to_nanos(max_wait), ..self }
     }
 
+    /// After a rate has refused a key, refuses it for this long. Later refusals do not extend that.
+    pub fn block_for(self, duration: Duration) -> Self {
+        Self { block_for: to_nanos(duration), ..self }
+    }
+
+    /// Allows each key this many requests in flight in this process, each until its response's body ends or is
+    /// dropped. A refusal for that charges no rate.
+    pub fn max_concurrent(self, max_count: u64) -> Self {
+        Self { max_concurrent: Some(max_count), ..self }
+    }
+
     /// Caps the clients that are tracked, as [`KeyedLimiter`](crate::KeyedLimiter) does. On Redis it caps the
     /// keys that this process adds for each rate.
     pub fn max_keys(self, max_keys: usize) -> Self {
@@ -203,6 +257,12 @@ impl Rule {
         self
     }
 
+    /// Frees the paths that match a pattern from this rule. A method may precede it.
+    pub fn with_exclusion(mut self, path: impl Into<String>) -> Self {
+        self.exclusions.push(path.into());
+        self
+    }
+
     /// Gives one key a policy of its own. The key is an address, or the text that the rule counts by.
     ///
     /// ```
@@ -215,13 +275,19 @@ impl Rule {
     ///     .with_unlimited_key("monitoring");
     /// ```
     pub fn with_override(mut self, key: impl Into<String>, policy: impl Policy) -> Self {
-        self.overrides.push((key.into(), list_members(policy).collect()));
+        self.overrides.push((key.into(), Rates::from_policy(policy)));
         self
     }
 
     /// Frees one key from the rule. [`with_override`](Self::with_override) has an example.
     pub fn with_unlimited_key(mut self, key: impl Into<String>) -> Self {
-        self.overrides.push((key.into(), PolicyList::new()));
+        self.overrides.push((key.into(), Rates::Unlimited));
+        self
+    }
+
+    /// Refuses every request of one key.
+    pub fn with_refused_key(mut self, key: impl Into<String>) -> Self {
+        self.overrides.push((key.into(), Rates::Closed));
         self
     }
 
@@ -259,8 +325,35 @@ impl Rule {
 
     /// Applies the rule only to requests with this header value, in any letter case. Values for one
     /// header are alternatives. [`with_condition`](Self::with_condition) has an example.
-    pub fn with_header_match(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.header_matches.push((name.into(), value.into()));
+    pub fn with_header_match(self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.with_match(format!("header:{}", name.into()), value)
+    }
+
+    /// As [`with_header_match`](Self::with_header_match), for any [request field](crate::http#request-fields).
+    /// A value of `ip` is an address or a network.
+    ///
+    /// ```
+    /// use atomic_limiter::{Rate, TokenBucket, http::Rule};
+    ///
+    /// let anonymous_exports = Rule::new("GET /reports/**", TokenBucket::new(Rate::per_minute(5)))
+    ///     .with_match("query:format", "csv")
+    ///     .with_match_present("query:year")
+    ///     .with_match_absent("attribute:user");
+    /// ```
+    pub fn with_match(mut self, field: impl Into<String>, value: impl Into<String>) -> Self {
+        self.requirements.push((field.into(), Requirement::Value(value.into())));
+        self
+    }
+
+    /// Applies the rule only to requests that have this field, even if it is blank.
+    pub fn with_match_present(mut self, field: impl Into<String>) -> Self {
+        self.requirements.push((field.into(), Requirement::Present));
+        self
+    }
+
+    /// Applies the rule only to requests in which this field is missing or blank.
+    pub fn with_match_absent(mut self, field: impl Into<String>) -> Self {
+        self.requirements.push((field.into(), Requirement::Absent));
         self
     }
 
@@ -278,7 +371,8 @@ impl Rule {
         Self { charge_statuses: Some(statuses.into_iter().collect()), ..self }
     }
 
-    /// Settles each request at the [`ActualCost`](crate::http::ActualCost) in its response, if there is one.
+    /// Settles each request at the [`ActualCost`](crate::http::ActualCost) or the
+    /// [`StreamedCost`](crate::http::StreamedCost) in its response, if there is one.
     pub fn with_cost_settlement(self) -> Self {
         Self { settles_cost: true, ..self }
     }
@@ -286,7 +380,7 @@ impl Rule {
 
 impl fmt::Debug for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let rates: Vec<_> = self.policy.iter().map(AnyPolicy::get_rate).collect();
+        let rates: Vec<_> = self.rates.get_policies().iter().map(AnyPolicy::get_rate).collect();
         f.debug_struct("Rule")
             .field("paths", &self.paths)
             .field("rates", &rates)

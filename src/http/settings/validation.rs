@@ -1,34 +1,57 @@
 //! Checks and normalises the parts of a rule set, and gives each rule its name and identity.
 
 use std::collections::{BTreeSet, HashSet};
-
-use ::http::{HeaderName, Method};
+use std::net::IpAddr;
+use std::sync::Mutex;
 
 use super::builder::Settings;
-use super::rule::{KeyKind, Rule};
+use super::rule::{KeyKind, Rates, Requirement, Rule};
 use crate::AnyPolicy;
 use crate::algorithm::any::AnyAlgorithm;
 use crate::algorithm::gcra::BucketKind;
 use crate::error::ConfigError;
-use crate::http::engine::compile::intern_name;
-use crate::http::paths::pattern::Pattern;
+use crate::http::paths::routes::{Effect, Route, split_route};
 use crate::http::request::client_ip::{ClientIpResolver, parse_network};
-use crate::http::state::backend::MAX_RATE_COUNT;
-use crate::rate::text::get_excerpt;
+use crate::http::request::field::{Field, parse_header_name};
+use crate::http::request::head::Extractor;
+use crate::http::state::rates::MAX_RATE_COUNT;
+use crate::rate::text::{get_excerpt, normalize_choice};
+use crate::sync::lock_mutex;
 
-pub(crate) fn check_rule(rule: &Rule) -> Result<(), String> {
-    let policies =
-        || [&rule.policy].into_iter().chain(rule.overrides.iter().map(|(_, policy)| policy));
+pub fn check_rule(rule: &Rule) -> Result<(), String> {
+    let policies = || {
+        [&rule.rates]
+            .into_iter()
+            .chain(rule.overrides.iter().map(|(_, rates)| rates))
+            .map(Rates::get_policies)
+    };
     let get_max_permits = |policy: &AnyPolicy| match policy.0 {
         AnyAlgorithm::Gcra(gcra) => gcra.get_max_permits(),
         AnyAlgorithm::SlidingLog(_) | AnyAlgorithm::FixedWindow(_) => policy.get_rate().count,
         AnyAlgorithm::WarmUp(_) => u64::MAX,
     };
-    let max_cost = policies().flatten().map(get_max_permits).min().unwrap_or(0);
+    let max_cost = policies().flatten().map(get_max_permits).min().unwrap_or(u64::MAX);
+    let has_rate =
+        policies().any(|policies| !policies.is_empty()) || rule.policy_selector.is_some();
     let statuses = rule.charge_statuses.as_deref();
     Err(match () {
         () if rule.paths.is_empty() => "path is missing; \"/**\" matches every path".into(),
-        () if rule.policy.is_empty() => "rate is missing; a rate looks like \"100/s\"".into(),
+        () if matches!(&rule.rates, Rates::Policies(policies) if policies.is_empty())
+            && rule.max_concurrent.is_none() =>
+        {
+            "rate is missing; a rate looks like \"100/s\"".into()
+        }
+        () if rule.max_concurrent == Some(0) => {
+            "max_concurrent is 0; to refuse every request, write rate = \"0/s\"".into()
+        }
+        () if !has_rate
+            && (rule.block_for > 0
+                || rule.max_wait > 0
+                || statuses.is_some()
+                || rule.settles_cost) =>
+        {
+            "block_for, max_wait, charge_statuses and settle_cost need a rate that is not 0".into()
+        }
         () if policies().any(|policy| policy.len() > MAX_RATE_COUNT) => {
             "a list of rates has at most 4".into()
         }
@@ -51,14 +74,40 @@ pub(crate) fn check_rule(rule: &Rule) -> Result<(), String> {
     })
 }
 
-pub(crate) fn normalize_path(path: &str) -> String {
-    format!("/{}", path.trim().trim_start_matches('/'))
+pub fn describe_rule(index: usize, name: &str) -> String {
+    format!("rule {} ({:?})", index + 1, get_excerpt(name))
 }
 
-pub(crate) fn choose_name(
-    rule: &Rule,
-    names: &mut HashSet<String>,
-) -> Result<&'static str, String> {
+/// Names outlive reloads in `RuleCounts` and `RuleStatus`, so each distinct one is kept.
+fn intern_name(name: &str) -> &'static str {
+    static NAMES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
+    let mut names = lock_mutex(&NAMES);
+    let name = names.get(name).copied().unwrap_or_else(|| name.to_owned().leak());
+    names.insert(name);
+    name
+}
+
+fn normalize_path(route: &str) -> String {
+    let (methods, path) = split_route(route);
+    let methods = methods.map(|methods| methods.to_uppercase() + " ").unwrap_or_default();
+    format!("{methods}/{}", path.trim().trim_start_matches('/'))
+}
+
+#[cfg(feature = "redis")]
+pub fn choose_key_naming(rule: &Rule, name: &str, identity: &str) -> crate::redis::keys::KeyNaming {
+    use crate::redis::keys::{KeyNaming, compute_digest};
+    match rule.name {
+        Some(_) => KeyNaming { name: name.into(), suffix: String::new(), legacy_name: None },
+        // Format 1 numbered the unnamed rules on one path by their position.
+        None => KeyNaming {
+            name: rule.paths.iter().map(|path| normalize_path(path)).min().unwrap_or_default(),
+            suffix: compute_digest(identity.as_bytes())[..16].into(),
+            legacy_name: Some(name.into()),
+        },
+    }
+}
+
+pub fn choose_name(rule: &Rule, names: &mut HashSet<String>) -> Result<&'static str, String> {
     let name = match rule.name.as_deref().map(str::trim) {
         Some(name) if !(1..=256).contains(&name.len()) => {
             return Err("a name has 1 to 256 bytes".into());
@@ -83,7 +132,7 @@ fn number_duplicate(text: String, used: &HashSet<String>) -> String {
 
 /// An unnamed rule is identified by what it counts and by its limits. Redis keys hold a digest of
 /// this text, so it is part of the stored format.
-pub(crate) fn compute_identity(rule: &Rule, identities: &mut HashSet<String>) -> String {
+pub fn compute_identity(rule: &Rule, identities: &mut HashSet<String>) -> String {
     if let Some(name) = &rule.name {
         return format!("name={}", name.trim());
     }
@@ -106,23 +155,38 @@ pub(crate) fn compute_identity(rule: &Rule, identities: &mut HashSet<String>) ->
         };
         format!("{kind} {}/{}", policy.get_rate().count, policy.get_rate().period)
     };
+    let describe_field =
+        |name: &String| Field::parse_field(name).map(|field| field.to_string()).unwrap_or_default();
+    let describe_requirement = |(name, requirement): &(String, Requirement)| {
+        let field = describe_field(name);
+        match requirement {
+            // Release 0.2 had only headers, and did not name the kind.
+            Requirement::Value(value) => {
+                format!(
+                    "{}:{}",
+                    field.strip_prefix("header:").unwrap_or(&format!(" {field}")),
+                    value.trim().to_lowercase()
+                )
+            }
+            Requirement::Present => format!(" present {field}"),
+            Requirement::Absent => format!(" absent {field}"),
+        }
+    };
+    let exclusions =
+        rule.exclusions.iter().map(|path| format!(" exclude {}", normalize_path(path)));
     let parts = [
         join_sorted(&mut rule.paths.iter().map(|path| normalize_path(path))),
         join_sorted(&mut rule.methods.iter().flatten().map(|method| method.trim().to_uppercase())),
-        join_sorted(
-            &mut rule
-                .header_matches
-                .iter()
-                .map(|(name, value)| format!("{}:{}", name.trim(), value.trim()).to_lowercase()),
-        ),
+        join_sorted(&mut rule.requirements.iter().map(describe_requirement).chain(exclusions)),
         join_sorted(&mut rule.charge_statuses.iter().flatten().map(u16::to_string)),
         match &rule.key.0 {
             KeyKind::Global => "global".into(),
-            KeyKind::Ip => "ip".into(),
-            KeyKind::Header(name) => format!("header:{}", name.trim().to_lowercase()),
+            KeyKind::Fields(names) => {
+                names.iter().map(describe_field).collect::<Vec<_>>().join("\t")
+            }
             KeyKind::Custom(_) => "custom".into(),
         },
-        rule.policy.iter().map(describe_policy).collect::<Vec<_>>().join("\t"),
+        rule.rates.get_policies().iter().map(describe_policy).collect::<Vec<_>>().join("\t"),
         format!("{} {}", rule.fixed_cost, rule.dry_run),
     ];
     let identity = number_duplicate(parts.join("\n"), identities);
@@ -130,7 +194,7 @@ pub(crate) fn compute_identity(rule: &Rule, identities: &mut HashSet<String>) ->
     identity
 }
 
-pub(crate) fn parse_exempt_path(text: &str) -> Result<Pattern, String> {
+pub fn parse_exempt_route(text: &str) -> Result<Route, String> {
     let host = text.trim().split('/').next().unwrap_or_default();
     let is_ipv4 = host.contains('.')
         && host.bytes().all(|byte| byte.is_ascii_digit() || b".*-: ".contains(&byte))
@@ -141,12 +205,15 @@ pub(crate) fn parse_exempt_path(text: &str) -> Result<Pattern, String> {
                 .into(),
         );
     }
-    Pattern::parse_pattern(text)
+    Route::parse_route(text, Effect::Exempt)
 }
 
-pub(crate) fn create_resolver(settings: &Settings) -> Result<ClientIpResolver, ConfigError> {
+pub fn create_resolver(
+    settings: &Settings,
+    get_peer: Option<Extractor<Option<IpAddr>>>,
+) -> Result<ClientIpResolver, ConfigError> {
     let parse_proxy = |text: &String| {
-        let cause = "it must be an address or a network, such as 10.0.0.0/8";
+        let cause = "it must be an address, a network such as 10.0.0.0/8, or \"unix\"";
         parse_network(text).ok_or_else(|| {
             ConfigError::new(format!("trusted proxy {:?}", get_excerpt(text)), cause)
         })
@@ -155,10 +222,14 @@ pub(crate) fn create_resolver(settings: &Settings) -> Result<ClientIpResolver, C
     if !(1..=128).contains(&bits) {
         return Err(ConfigError::new(format!("ipv6_prefix of {bits}"), "it must be from 1 to 128"));
     }
+    let is_unix = |text: &&String| normalize_choice(text.trim().trim_end_matches(':')) == "unix";
+    let proxies = settings.trusted_proxies.iter();
     Ok(ClientIpResolver {
-        trusted_proxies: settings
-            .trusted_proxies
-            .iter()
+        get_peer,
+        has_proxies: !settings.trusted_proxies.is_empty(),
+        trusts_unix_peer: proxies.clone().any(|text| is_unix(&text)),
+        trusted_proxies: proxies
+            .filter(|text| !is_unix(text))
             .map(parse_proxy)
             .collect::<Result<_, _>>()?,
         header: parse_header_name(
@@ -167,31 +238,4 @@ pub(crate) fn create_resolver(settings: &Settings) -> Result<ClientIpResolver, C
         .map_err(|cause| ConfigError::new("forwarded_header", cause))?,
         ipv6_mask: u128::MAX << (128 - bits),
     })
-}
-
-/// Anything else is taken for a typing error, which would leave a route unlimited.
-const METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS CONNECT TRACE QUERY PURGE \
-    PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK REPORT SEARCH";
-
-pub(crate) fn parse_header_name(name: &str) -> Result<HeaderName, String> {
-    name.trim().parse().map_err(|_| format!("{:?} is not a header name", get_excerpt(name)))
-}
-
-pub(crate) fn parse_methods(names: &[String]) -> Result<Vec<Method>, String> {
-    let parse = |name: &String| {
-        let known = METHODS.split(' ').find(|known| known.eq_ignore_ascii_case(name.trim()));
-        known
-            .and_then(|known| known.parse().ok())
-            .ok_or_else(|| format!("the method {:?} is none of {METHODS}", get_excerpt(name)))
-    };
-    let mut methods: Vec<Method> = names.iter().map(parse).collect::<Result<_, _>>()?;
-    if methods.contains(&Method::GET) {
-        // Routers serve HEAD from the GET handler.
-        methods.push(Method::HEAD);
-    }
-    if methods.is_empty() {
-        Err("methods is empty; leave it out to mean all".into())
-    } else {
-        Ok(methods)
-    }
 }

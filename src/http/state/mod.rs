@@ -1,7 +1,9 @@
 //! What a rule keeps between requests and across reloads.
 
-pub mod backend;
+pub mod client_key;
+pub mod concurrency;
 pub mod rates;
 #[cfg(feature = "redis")]
 pub mod remote;
+pub mod rule;
 pub mod timer;

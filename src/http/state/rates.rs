@@ -2,17 +2,19 @@
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::backend::Keyed;
-use crate::AnyPolicy;
+use super::timer::RuleClock;
 #[cfg(feature = "redis")]
 use crate::redis::{backend::RedisBackend, keys::KIND_LETTERS};
 use crate::sync::lock_mutex;
+use crate::{AnyPolicy, KeyedLimiter, Limiter};
+
+pub const MAX_RATE_COUNT: usize = 4;
 
 /// Past this many periods in one rule's plans, further ones share a state by their position.
 const MAX_PERIOD_COUNT: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct RateId {
+pub struct RateId {
     pub period: u64,
     /// How many of the plan's rates have this period and a lower count.
     pub rank: usize,
@@ -31,16 +33,23 @@ impl RateId {
     }
 }
 
+pub type Table = KeyedLimiter<u128, AnyPolicy, RuleClock>;
+
+pub enum LocalStore {
+    Global(Box<Limiter<AnyPolicy, RuleClock>>),
+    Keyed(Box<Table>),
+}
+
 /// The limits for one rate.
 #[derive(Default)]
-pub(crate) struct RateState {
-    pub local: OnceLock<Box<Keyed>>,
+pub struct RateState {
+    pub local: OnceLock<LocalStore>,
     /// For each kind of state.
     #[cfg(feature = "redis")]
     pub remote: [OnceLock<Arc<RedisBackend>>; KIND_LETTERS.len()],
 }
 
-pub(crate) struct RuleRates {
+pub struct RuleRates {
     /// Whether the rule has one rate of its own. That state is the first, and stays under a new period.
     pub is_single: bool,
     has_plans: bool,
@@ -69,6 +78,14 @@ impl RuleRates {
 
     pub fn collect_states(&self) -> Vec<(RateId, Arc<RateState>)> {
         lock_mutex(&self.states).clone()
+    }
+
+    pub fn visit_tables(&self, mut visit: impl FnMut(&Table)) {
+        for (_, state) in self.collect_states() {
+            if let Some(LocalStore::Keyed(table)) = state.local.get() {
+                visit(table);
+            }
+        }
     }
 
     /// The state that takes over a saved rate's, as in a reload. `was_single` is as `is_single`.

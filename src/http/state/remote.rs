@@ -6,21 +6,18 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::backend::{ClientKey, MAX_RATE_COUNT, PlanMember};
-use super::rates::{RateId, RateState, RuleRates};
+use super::client_key::ClientKey;
+use super::rates::{MAX_RATE_COUNT, RateId, RateState, RuleRates};
 use crate::error::Checked;
-use crate::http::engine::compile::CompiledRule;
-use crate::http::settings::rule::Rule;
-use crate::http::settings::validation::normalize_path;
 use crate::rate::SECOND;
 use crate::redis::Server;
 use crate::redis::backend::{BackendOptions, RedisBackend, RemoteKey};
-use crate::redis::keys::{KeyNaming, RateKeys, compute_digest, get_kind_index};
+use crate::redis::keys::{KeyNaming, RateKeys, get_kind_index};
 use crate::redis::policy::RemotePolicy;
 use crate::sync::lock_mutex;
-use crate::{AnyPolicy, FixedWindow, Rate, SlidingWindow, TokenBucket};
+use crate::{AnyPolicy, FixedWindow, Rate, SlidingWindow, Status, TokenBucket};
 
-pub(crate) struct RemoteRule {
+pub struct RemoteRule {
     naming: KeyNaming,
     /// A reload can change them.
     settings: Mutex<(Server, BackendOptions)>,
@@ -37,7 +34,7 @@ fn format_position_suffix(position: usize) -> String {
     if position == 0 { String::new() } else { format!("r{position}") }
 }
 
-pub(crate) fn create_policy(
+pub fn create_policy(
     policy: AnyPolicy,
     id: RateId,
     position: usize,
@@ -56,16 +53,7 @@ pub(crate) fn create_policy(
 }
 
 impl RemoteRule {
-    pub fn new(server: Server, rule: &Rule, name: &str, identity: &str) -> Self {
-        let naming = match rule.name {
-            Some(_) => KeyNaming { name: name.into(), suffix: String::new(), legacy_name: None },
-            // Format 1 numbered the unnamed rules on one path by their position.
-            None => KeyNaming {
-                name: rule.paths.iter().map(|path| normalize_path(path)).min().unwrap_or_default(),
-                suffix: compute_digest(identity.as_bytes())[..16].into(),
-                legacy_name: Some(name.into()),
-            },
-        };
+    pub fn new(server: Server, naming: KeyNaming) -> Self {
         Self {
             naming,
             settings: Mutex::new((server, BackendOptions::default())),
@@ -89,30 +77,34 @@ impl RemoteRule {
     }
 
     /// Makes the rule's own rates the defaults, for queued and unsettled requests too.
-    pub fn apply_settings(&self, rule: &CompiledRule, server: &Server) {
-        let options =
-            BackendOptions { max_keys: rule.source.max_keys, prefetches: rule.source.prefetches };
+    pub fn apply_settings<'a>(
+        &self,
+        own: impl Iterator<Item = (&'a RateState, &'a Arc<RemotePolicy>)>,
+        rates: &RuleRates,
+        server: &Server,
+        options: BackendOptions,
+    ) {
         *lock_mutex(&self.settings) = (server.clone(), options);
-        for PlanMember { state, remote, .. } in rule.plan.iter() {
-            if let Some(policy) = remote {
-                self.open_backend(state, policy).replace_default_policy(Arc::clone(policy));
-            }
-        }
-        collect_backends(&rule.rates)
-            .iter()
-            .for_each(|backend| backend.apply_settings(server, options));
+        own.for_each(|(state, policy)| {
+            self.open_backend(state, policy).replace_default_policy(Arc::clone(policy))
+        });
+        collect_backends(rates).iter().for_each(|backend| backend.apply_settings(server, options));
     }
 
-    /// `is_default` is whether the member's policy is the rule's own.
+    /// `is_default` is whether the policy is the rule's own.
     pub fn select_key(
         &self,
-        member: &PlanMember,
+        state: &RateState,
+        policy: &Arc<RemotePolicy>,
         is_default: bool,
         key: &ClientKey,
-    ) -> Option<RemoteKey> {
-        let policy = member.remote.as_ref()?;
-        let selected = select_client(self.open_backend(&member.state, policy), key)?;
-        Some(RemoteKey { supplied_policy: (!is_default).then(|| Arc::clone(policy)), ..selected })
+    ) -> RemoteKey {
+        let backend = self.open_backend(state, policy);
+        let base = backend.create_base_key(key.remote.as_deref().unwrap_or_default().as_bytes());
+        RemoteKey {
+            supplied_policy: (!is_default).then(|| Arc::clone(policy)),
+            ..RemoteKey::new(backend, base[..].into())
+        }
     }
 
     /// The client under every algorithm, and every period that is known here or is common, since
@@ -126,7 +118,9 @@ impl RemoteRule {
         let common = common.chain((0..MAX_RATE_COUNT).map(format_position_suffix));
         let known = states.iter().map(|(id, state)| (format_period_suffix(*id), state));
         let mut keys = Vec::new();
-        for (own, state) in known.chain(common.map(|suffix| (suffix, &states[0].1))) {
+        for (own, state) in
+            known.chain(common.zip(states.first().map(|(_, state)| state).into_iter().cycle()))
+        {
             let policies: [AnyPolicy; 3] = [
                 TokenBucket::new(rate).into(),
                 SlidingWindow::new(rate).into(),
@@ -134,9 +128,12 @@ impl RemoteRule {
             ];
             keys.extend(policies.into_iter().filter_map(|policy| {
                 let keys = RateKeys { own: own.clone(), ..RateKeys::default() };
-                let policy = RemotePolicy::with_keys(policy, keys).ok()?;
-                let selected = select_client(self.open_backend(state, &policy), key)?;
-                Some(RemoteKey { supplied_policy: Some(policy), ..selected })
+                Some(self.select_key(
+                    state,
+                    &RemotePolicy::with_keys(policy, keys).ok()?,
+                    false,
+                    key,
+                ))
             }));
         }
         keys
@@ -148,14 +145,15 @@ impl RemoteRule {
     }
 }
 
-pub(crate) fn collect_backends(rates: &RuleRates) -> Vec<Arc<RedisBackend>> {
+pub fn collect_backends(rates: &RuleRates) -> Vec<Arc<RedisBackend>> {
     let states = rates.collect_states();
     states.iter().flat_map(|(_, state)| &state.remote).filter_map(OnceLock::get).cloned().collect()
 }
 
-fn select_client(backend: &Arc<RedisBackend>, key: &ClientKey) -> Option<RemoteKey> {
-    Some(RemoteKey::new(
-        backend,
-        backend.create_base_key(key.remote.as_ref()?.as_bytes())[..].into(),
-    ))
+/// Each key that this process knows, as it last saw it.
+pub fn collect_cached_keys(rates: &RuleRates) -> Vec<(ClientKey, Status)> {
+    let statuses =
+        collect_backends(rates).into_iter().flat_map(|backend| backend.collect_cached_statuses());
+    let create_key = |name: String| ClientKey { local: 0, remote: Some(name.into()) };
+    statuses.map(|(name, status)| (create_key(name), status)).collect()
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::clock::{Clock, DefaultClock, Timer};
 use crate::wait::BoxFuture;
 
-pub(crate) trait DynTimer: Clock + Send + Sync {
+pub trait DynTimer: Clock + Send + Sync {
     fn start_sleep(&self, deadline: u64) -> BoxFuture<'_, ()>;
 
     fn get_slack(&self) -> Duration;
@@ -24,7 +24,7 @@ impl<T: Timer + Send> DynTimer for T {
 
 /// The default clock, unless another has been set.
 #[derive(Clone, Default)]
-pub(crate) struct RuleClock(pub Option<Arc<dyn DynTimer>>);
+pub struct RuleClock(pub Option<Arc<dyn DynTimer>>);
 
 impl Clock for RuleClock {
     #[inline(always)]
@@ -33,6 +33,11 @@ impl Clock for RuleClock {
             None => DefaultClock.now_nanos(),
             Some(timer) => timer.now_nanos(),
         }
+    }
+
+    #[inline(always)]
+    fn get_resolution(&self) -> Duration {
+        self.0.as_ref().map_or(DefaultClock.get_resolution(), |timer| timer.get_resolution())
     }
 
     #[inline]

@@ -1,36 +1,54 @@
+use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 
+use crate::http::engine::admission::AdmissionDetails;
+
 pin_project_lite::pin_project! {
-    /// The inner service's body, or the layer's own.
+    /// The inner service's body, or the layer's own. A request counts as in flight until it ends or is dropped.
     ///
     /// ```
     /// type Limited = http::Response<atomic_limiter::http::ResponseBody<axum::body::Body>>;
     /// ```
-    #[derive(Debug)]
     pub struct ResponseBody<B> {
         #[pin]
         inner: Option<B>,
-        own: Option<Bytes>,
+        attachment: Option<Attachment>,
     }
 }
 
+/// Boxed, since every response is moved several times and few have one.
+enum Attachment {
+    Own(Box<Bytes>),
+    Admission(Box<AdmissionDetails>),
+}
+
 impl<B> ResponseBody<B> {
-    pub(super) fn from_inner(body: B) -> Self {
-        Self { inner: Some(body), own: None }
+    #[inline(always)]
+    pub(super) fn from_inner(body: B, details: Option<Box<AdmissionDetails>>) -> Self {
+        Self { inner: Some(body), attachment: details.map(Attachment::Admission) }
     }
 
     pub(super) fn from_bytes(bytes: Bytes) -> Self {
-        Self { inner: None, own: (!bytes.is_empty()).then_some(bytes) }
+        Self {
+            inner: None,
+            attachment: (!bytes.is_empty()).then(|| Attachment::Own(Box::new(bytes))),
+        }
     }
 }
 
 impl<B> Default for ResponseBody<B> {
     fn default() -> Self {
         Self::from_bytes(Bytes::new())
+    }
+}
+
+impl<B: fmt::Debug> fmt::Debug for ResponseBody<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseBody").field("inner", &self.inner).finish_non_exhaustive()
     }
 }
 
@@ -43,18 +61,33 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         let this = self.project();
-        match this.inner.as_pin_mut() {
-            Some(inner) => inner.poll_frame(context),
-            None => Poll::Ready(this.own.take().map(|bytes| Ok(Frame::data(bytes)))),
+        let Some(mut inner) = this.inner.as_pin_mut() else {
+            return Poll::Ready(match this.attachment.take() {
+                Some(Attachment::Own(bytes)) => Some(Ok(Frame::data(*bytes))),
+                _ => None,
+            });
+        };
+        let frame = ready!(inner.as_mut().poll_frame(context));
+        if let Some(Attachment::Admission(details)) = this.attachment {
+            let received = frame.as_ref().and_then(|frame| frame.as_ref().ok());
+            let trailers = received.and_then(Frame::trailers_ref);
+            if received.is_none() || trailers.is_some() || inner.is_end_stream() {
+                trailers.into_iter().for_each(|trailers| details.read_trailers(trailers));
+                *this.attachment = None;
+            }
         }
+        Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.inner.as_ref().map_or(self.own.is_none(), Body::is_end_stream)
+        self.inner.as_ref().map_or(self.attachment.is_none(), Body::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
-        let own = || SizeHint::with_exact(self.own.as_ref().map_or(0, Bytes::len) as u64);
-        self.inner.as_ref().map_or_else(own, Body::size_hint)
+        match (&self.inner, &self.attachment) {
+            (Some(inner), _) => inner.size_hint(),
+            (None, Some(Attachment::Own(bytes))) => SizeHint::with_exact(bytes.len() as u64),
+            (None, _) => SizeHint::with_exact(0),
+        }
     }
 }

@@ -8,6 +8,7 @@ use tower_service::Service;
 
 use super::ResponseBody;
 use crate::http::engine::decision::Outcome;
+use crate::http::response::cost::ResponseReport;
 use crate::http::{Admission, Decision, RequestHead, RuleSet};
 use crate::wait::BoxFuture;
 
@@ -33,7 +34,7 @@ pin_project! {
         Refused { response: Option<Box<Response<Bytes>>> },
         Deferred { request: Box<D> },
         // The response waits until Redis has settled its charge.
-        Settling { settlement: BoxFuture<'static, ()>, response: Option<Box<R>> },
+        Settling { settlement: BoxFuture<'static, ()>, response: Option<Box<(R, Admission)>> },
     }
 }
 
@@ -49,6 +50,10 @@ const POLLED_AGAIN: &str = "the future was polled after it had finished";
 
 impl<S: Service<Request<In>>, In> ResponseFuture<S, In> {
     #[inline(always)]
+    pub(super) fn from_future(future: S::Future, admission: Admission) -> Self {
+        Self { stage: Stage::Forwarded { future, admission } }
+    }
+
     pub(super) fn forward_request(
         admission: Admission,
         service: &mut S,
@@ -57,7 +62,7 @@ impl<S: Service<Request<In>>, In> ResponseFuture<S, In> {
         if let Some(status) = admission.get_status() {
             request.extensions_mut().insert(status);
         }
-        Self { stage: Stage::Forwarded { future: service.call(request), admission } }
+        Self::from_future(service.call(request), admission)
     }
 
     pub(super) fn from_response(response: Box<Response<Bytes>>) -> Self {
@@ -115,37 +120,71 @@ where
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        loop {
-            let next = match self.as_mut().project().stage.project() {
-                StageProjection::Forwarded { future, admission } => {
-                    let mut response = ready!(future.poll(context))?;
-                    let settlement = admission.start_settlement(response.status(), || {
-                        response.extensions().get().copied()
-                    });
-                    admission.write_fields(response.headers_mut());
-                    let Some(settlement) = settlement else {
-                        return Poll::Ready(Ok(response.map(ResponseBody::from_inner)));
-                    };
-                    Self {
-                        stage: Stage::Settling { settlement, response: Some(Box::new(response)) },
-                    }
-                }
-                StageProjection::Refused { response } => {
-                    return Poll::Ready(Ok(response
-                        .take()
-                        .expect(POLLED_AGAIN)
-                        .map(ResponseBody::from_bytes)));
-                }
-                StageProjection::Deferred { request } => ready!(request.poll_next_stage(context))?,
-                StageProjection::Settling { settlement, response } => {
-                    ready!(settlement.as_mut().poll(context));
-                    return Poll::Ready(Ok(response
-                        .take()
-                        .expect(POLLED_AGAIN)
-                        .map(ResponseBody::from_inner)));
-                }
-            };
-            self.set(next);
+        let StageProjection::Forwarded { future, admission } =
+            self.as_mut().project().stage.project()
+        else {
+            return self.poll_other_stage(context);
+        };
+        let mut response = ready!(future.poll(context))?;
+        if admission.details.is_some() {
+            return self.start_settlement(response, context);
         }
+        admission.write_fields(response.headers_mut());
+        Poll::Ready(Ok(response.map(|body| ResponseBody::from_inner(body, None))))
+    }
+}
+
+impl<S, In, Out> ResponseFuture<S, In>
+where
+    S: Service<Request<In>, Response = Response<Out>>,
+{
+    #[inline(never)]
+    fn start_settlement(
+        mut self: Pin<&mut Self>,
+        mut response: Response<Out>,
+        context: &mut Context<'_>,
+    ) -> Poll<<Self as Future>::Output> {
+        let StageProjection::Forwarded { admission, .. } = self.as_mut().project().stage.project()
+        else {
+            unreachable!("the response is the inner service's")
+        };
+        let mut admission = std::mem::take(admission);
+        let settlement = admission.start_settlement(|| ResponseReport::from_response(&response));
+        admission.write_fields(response.headers_mut());
+        let Some(settlement) = settlement else {
+            return Poll::Ready(Ok(
+                response.map(|body| ResponseBody::from_inner(body, admission.details))
+            ));
+        };
+        self.set(Self {
+            stage: Stage::Settling { settlement, response: Some(Box::new((response, admission))) },
+        });
+        self.poll_other_stage(context)
+    }
+
+    #[inline(never)]
+    fn poll_other_stage(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<<Self as Future>::Output> {
+        let next = match self.as_mut().project().stage.project() {
+            StageProjection::Forwarded { .. } => unreachable!("`poll` has handled it"),
+            StageProjection::Refused { response } => {
+                return Poll::Ready(Ok(response
+                    .take()
+                    .expect(POLLED_AGAIN)
+                    .map(ResponseBody::from_bytes)));
+            }
+            StageProjection::Deferred { request } => ready!(request.poll_next_stage(context))?,
+            StageProjection::Settling { settlement, response } => {
+                ready!(settlement.as_mut().poll(context));
+                let (response, admission) = *response.take().expect(POLLED_AGAIN);
+                return Poll::Ready(Ok(
+                    response.map(|body| ResponseBody::from_inner(body, admission.details))
+                ));
+            }
+        };
+        self.set(next);
+        self.poll(context)
     }
 }

@@ -82,3 +82,13 @@ impl<S> Layer<S> for RateLimitLayer {
         RateLimit { inner, rules: self.0.clone() }
     }
 }
+
+impl Builder {
+    /// Checks the settings and builds the layer. [`Builder`] has an example.
+    ///
+    /// # Errors
+    /// Naming the rule or setting, and the cause.
+    pub fn build(self) -> Result<RateLimitLayer, ConfigError> {
+        self.build_rule_set().map(RateLimitLayer::from)
+    }
+}

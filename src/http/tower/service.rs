@@ -4,7 +4,7 @@ use ::http::{Request, Response};
 use tower_service::Service;
 
 use super::{ResponseBody, ResponseFuture};
-use crate::http::engine::rule_set::Progress;
+use crate::http::engine::decision::Progress;
 use crate::http::{Decision, RequestHead, RuleSet};
 
 /// The service that a [`RateLimitLayer`](super::RateLimitLayer) makes.
@@ -38,23 +38,51 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let decision = match self.rules.start_decision(&RequestHead::from_request(&request)) {
-            Progress::Decided(Decision::Granted(admission)) => {
-                return ResponseFuture::forward_request(admission, &mut self.inner, request);
+        match self.rules.start_decision(&RequestHead::from_request(&request)) {
+            Progress::Decided(Ok(admission)) if admission.details.is_none() => {
+                ResponseFuture::from_future(self.inner.call(request), admission)
             }
-            Progress::Decided(Decision::Refused(response)) => {
+            progress => self.continue_request(progress, request),
+        }
+    }
+}
+
+impl<S: Clone> RateLimit<S> {
+    #[inline(never)]
+    fn continue_request<In>(
+        &mut self,
+        progress: Progress,
+        request: Request<In>,
+    ) -> ResponseFuture<S, In>
+    where
+        S: Service<Request<In>>,
+    {
+        let decision = match progress {
+            Progress::Decided(outcome) => {
+                self.rules.conclude_decision(outcome, &RequestHead::from_request(&request))
+            }
+            Progress::Deferred { outcome, may_queue } => {
+                // `poll_ready` may have reserved capacity. A request keeps that while it asks Redis, but not in a queue.
+                let clone = self.inner.clone();
+                let ready = std::mem::replace(&mut self.inner, clone);
+                let service = if may_queue { self.inner.clone() } else { ready };
+                return ResponseFuture::from_deferred(
+                    self.rules.clone(),
+                    outcome,
+                    service,
+                    request,
+                );
+            }
+        };
+        match decision {
+            Decision::Granted(admission) => {
+                ResponseFuture::forward_request(admission, &mut self.inner, request)
+            }
+            Decision::Refused(response) => {
+                // Only dropping the ready service releases its capacity.
+                self.inner = self.inner.clone();
                 ResponseFuture::from_response(response)
             }
-            // The clone is made ready after the wait.
-            Progress::Deferred(outcome) => ResponseFuture::from_deferred(
-                self.rules.clone(),
-                outcome,
-                self.inner.clone(),
-                request,
-            ),
-        };
-        // `poll_ready` may have reserved capacity, which only dropping the ready service releases.
-        self.inner = self.inner.clone();
-        decision
+        }
     }
 }

@@ -1,5 +1,6 @@
 -- Runs each call on states that are loaded once, and saves them at the end.
 local RESERVE, PREFETCH, STATUS, REFUND, CHARGE, APPLY_STATUS, PAUSE, RESET, REPORT, CHECK = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10
+local BLOCK = 11
 local REFUSED, WAS_LOST, HAS_OTHER_POLICY, IS_MISSING, NEEDS_SERVER_MEMBER = 1, 2, 4, 8, 16
 local SERVER_IS_NEXT = 2
 
@@ -83,8 +84,8 @@ while offset <= calls_length and scanned_count < MAX_SCANNED_COUNT do
       states[key_index] = state
     end
     if state.policy ~= policy or state.needs_conversion then
-      -- A read or a refund leaves the key under the policy that it has.
-      state = algorithm.change_policy(state, policy, operation == STATUS or operation == REFUND, operation == STATUS)
+      -- A read, a refund or a block leaves the key under the policy that it has.
+      state = algorithm.change_policy(state, policy, operation == STATUS or operation == REFUND or operation >= BLOCK, operation == STATUS)
       flags = (state.policy ~= policy or state.is_copy) and HAS_OTHER_POLICY or 0
     end
     if must_exist == 1 and not state.exists and not state.is_foreign then
@@ -151,6 +152,11 @@ while offset <= calls_length and scanned_count < MAX_SCANNED_COUNT do
         report_ttls[report_index or 0] = max(report_ttls[report_index or 0] or 0, min(due, MAX_REPORT_TTL))
       end
       state.exists, state.is_dirty = true, true
+    elseif operation >= BLOCK then
+      if operation == BLOCK or paused_until <= now then
+        extend_pause(state, now + duration)
+        state.exists, state.is_dirty = true, true
+      end
     elseif operation == RESET and state.exists then
       algorithm.reset_state(state)
       state.paused_until, state.created_at, state.is_dirty = 0, now + 0.5, true

@@ -303,3 +303,52 @@ async fn larger_count_does_not_forgive_overrun_of_large_window() {
     let wait = key.try_acquire().await.unwrap_err().retry_after().unwrap();
     assert_eq!(wait.as_secs().div_ceil(3_600), 4);
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn operator_lists_reads_and_blocks_keys() {
+    let node = Node::start_node("").await;
+    crate::http_lifecycle::check_operations(&list_backends(&node)[1]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn block_holds_on_other_replica_and_is_not_extended() {
+    let node = Node::start_node("").await;
+    let [_, backend] = list_backends(&node);
+    let [own, other] = ["1h", "9h"]
+        .map(|time| create_rules(&backend, &format!("rate='2/50ms', block_for='{time}'")));
+    futures::future::join_all([(); 9].map(|()| start_request(&own, "a"))).await;
+    tokio::time::sleep(millis(200)).await;
+    assert_eq!(count_granted(&other, "a").await, 0);
+    assert_eq!(
+        other.get_key_status("api", "a").await.unwrap().reset_after.as_secs().div_ceil(3_600),
+        1
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn outer_load_shedding_sees_inner_capacity() {
+    use tower::{Service, ServiceBuilder, ServiceExt};
+
+    let node = Node::start_node("").await;
+    for backend in list_backends(&node) {
+        let layer = RateLimitLayer::from(create_rules(&backend, "rate='999/h'"));
+        let handler =
+            tower::service_fn(async |_| Ok::<_, tower::BoxError>(http::Response::new(())));
+        let service =
+            ServiceBuilder::new().load_shed().layer(layer).concurrency_limit(2).service(handler);
+        let mut responses = Vec::new();
+        for mut service in std::iter::repeat_n(service, 100) {
+            responses.push(
+                service.ready().await.unwrap().call(crate::http_fields::parse_request("GET /")),
+            );
+        }
+        assert_eq!(
+            futures::future::join_all(responses).await.iter().flatten().count(),
+            2,
+            "{backend}"
+        );
+    }
+}

@@ -1,7 +1,7 @@
 //! A rule's rates, each as text or as a table with a policy of its own.
 
 use super::setting::{NUMBER, RuleError, Setting};
-use crate::http::settings::rule::PolicyList;
+use crate::http::settings::rule::Rates;
 use crate::policy::quota::QuotaRate;
 use crate::policy::{AnyPolicy, LeakyBucket, SlidingWindow, SmoothBursty, TokenBucket};
 use crate::rate::text::{get_excerpt, normalize_choice};
@@ -98,8 +98,19 @@ fn read_rate(item: &Setting) -> Result<ConfiguredRate, RuleError> {
     Ok((QuotaRate::parse_text(&text)?, settings))
 }
 
-pub fn create_policy(rates: &[ConfiguredRate]) -> Result<PolicyList, RuleError> {
-    rates.iter().map(create_member).collect()
+pub fn create_policy(rates: &[ConfiguredRate]) -> Result<Rates, RuleError> {
+    rates.iter().map(create_member).collect::<Result<_, _>>().map(Rates::Policies)
+}
+
+/// Whether it is one rate whose count is 0, with or without a period.
+pub fn is_zero_rate(rates: &Setting) -> bool {
+    let [rate] = rates.as_list() else { return false };
+    let Ok(Some(text)) = rate.to_text("rate") else { return false };
+    let period = text.trim().trim_start_matches('0');
+    period.len() < text.trim().len()
+        && (period.is_empty()
+            || period.starts_with(['/', ' '])
+                && QuotaRate::parse_text(&format!("1{period}")).is_ok())
 }
 
 fn create_member(

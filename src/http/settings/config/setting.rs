@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
 
 use crate::rate::text::get_excerpt;
 
@@ -21,8 +21,28 @@ pub enum Setting {
     Number(u64),
     Text(String),
     List(Vec<Setting>),
-    Table(BTreeMap<String, Setting>),
+    Table(#[serde(deserialize_with = "deserialize_table")] BTreeMap<String, Setting>),
     Other(IgnoredAny),
+}
+
+/// In YAML a key such as `12345` is a number.
+fn deserialize_table<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<BTreeMap<String, Setting>, D::Error> {
+    #[derive(Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+    #[serde(untagged)]
+    enum TableKey {
+        Text(String),
+        Number(u64),
+        Flag(bool),
+    }
+    let convert_key = |key| match key {
+        TableKey::Text(text) => text,
+        TableKey::Number(number) => number.to_string(),
+        TableKey::Flag(flag) => flag.to_string(),
+    };
+    let entries = BTreeMap::<TableKey, Setting>::deserialize(deserializer)?;
+    Ok(entries.into_iter().map(|(key, value)| (convert_key(key), value)).collect())
 }
 
 impl Setting {
@@ -37,7 +57,11 @@ impl Setting {
 
     pub fn to_texts(&self, field: &str) -> Result<Option<Vec<String>>, String> {
         match self {
-            Self::List(items) => items.iter().map(|item| item.to_text(field)).collect(),
+            // A null item is a line that YAML has left empty.
+            Self::List(items) => {
+                let texts = items.iter().filter_map(|item| item.to_text(field).transpose());
+                texts.collect::<Result<_, _>>().map(Some)
+            }
             item => Ok(item.to_text(field)?.map(|text| vec![text])),
         }
     }

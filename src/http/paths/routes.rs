@@ -1,0 +1,206 @@
+//! Every rule's patterns, with their methods and exclusions.
+
+use std::borrow::Cow;
+
+use ::http::Method;
+use smallvec::SmallVec;
+
+use super::capture::Capture;
+use super::pattern::{Matches, Pattern, Patterns};
+use super::variants::{collect_variants, is_plain};
+use crate::rate::text::get_excerpt;
+
+/// Anything else is taken for a typing error, which would leave a route unlimited.
+const METHODS: &str = "GET HEAD POST PUT PATCH DELETE OPTIONS CONNECT TRACE QUERY PURGE \
+    PROPFIND PROPPATCH MKCOL COPY MOVE LOCK UNLOCK REPORT SEARCH";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effect {
+    /// The rule with this index applies.
+    Include(usize),
+    Exclude(usize),
+    Exempt,
+}
+
+pub struct Route {
+    effect: Effect,
+    /// Empty for all.
+    methods: Vec<Method>,
+    pattern: Pattern,
+    is_directory: bool,
+}
+
+/// A rule's pattern that matches a variant of the path.
+#[derive(Clone, Copy)]
+pub struct RouteMatch<'a> {
+    pub rule_index: usize,
+    captures: &'a [Capture],
+    path: &'a str,
+}
+
+pub type RouteMatches<'a> = SmallVec<[RouteMatch<'a>; 4]>;
+
+pub struct Routes {
+    routes: Vec<Route>,
+    /// `None` if every route matches every path.
+    patterns: Option<Patterns>,
+}
+
+/// A path's variants are over their budget.
+pub struct PathTooLong;
+
+pub fn parse_methods<'a>(names: impl IntoIterator<Item = &'a str>) -> Result<Vec<Method>, String> {
+    let parse = |name: &str| {
+        let known = METHODS.split(' ').find(|known| known.eq_ignore_ascii_case(name.trim()));
+        known
+            .and_then(|known| known.parse().ok())
+            .ok_or_else(|| format!("the method {:?} is none of {METHODS}", get_excerpt(name)))
+    };
+    let mut methods: Vec<Method> = names.into_iter().map(parse).collect::<Result<_, _>>()?;
+    if methods.contains(&Method::GET) {
+        // Routers serve HEAD from the GET handler.
+        methods.push(Method::HEAD);
+    }
+    if methods.is_empty() {
+        Err("methods is empty; leave it out to mean all".into())
+    } else {
+        Ok(methods)
+    }
+}
+
+/// The methods that precede a pattern, if any do, and the pattern.
+pub fn split_route(text: &str) -> (Option<&str>, &str) {
+    let (start, path) = text.split_at(text.find('/').unwrap_or(0));
+    let has_methods = start.ends_with(char::is_whitespace)
+        && start.contains(|symbol: char| symbol.is_ascii_alphabetic())
+        && start.bytes().all(|byte| byte.is_ascii_alphabetic() || b",| \t".contains(&byte));
+    if has_methods { (Some(start.trim()), path) } else { (None, text) }
+}
+
+impl Route {
+    pub fn parse_route(text: &str, effect: Effect) -> Result<Self, String> {
+        let (methods, path) = split_route(text);
+        let parse_names = |names: &str| {
+            parse_methods(names.split([',', '|', ' ', '\t']).filter(|name| !name.is_empty()))
+        };
+        Ok(Self {
+            effect,
+            methods: methods.map(parse_names).transpose()?.unwrap_or_default(),
+            pattern: Pattern::parse_pattern(path)?,
+            is_directory: path.trim().ends_with('/'),
+        })
+    }
+
+    /// Whether it has the capture, which must then be one that can be read.
+    pub fn check_capture(&self, name: &str) -> Result<bool, String> {
+        let capture = self.pattern.captures.iter().find(|capture| capture.name == name);
+        capture.map_or(Ok(false), |capture| capture.check_location().map(|()| true))
+    }
+
+    pub fn get_methods(&self) -> &[Method] {
+        &self.methods
+    }
+}
+
+impl<'a> RouteMatch<'a> {
+    pub fn find_capture(&self, name: &str) -> Option<Cow<'a, [u8]>> {
+        let capture = self.captures.iter().find(|capture| capture.name == name)?;
+        capture.find_value(self.path)
+    }
+}
+
+impl Routes {
+    /// The rules' routes must be in the order of the rules.
+    pub fn new(routes: Vec<Route>) -> Result<Self, String> {
+        let list_patterns = |(route, number): (&Route, u32)| {
+            // A rule gets the final slash from the path's variants, but an exception needs every variant.
+            let needs_slash = route.is_directory && !matches!(route.effect, Effect::Include(_));
+            let slashed = needs_slash.then(|| route.pattern.clone().with_final_slash());
+            [route.pattern.to_decoded(), route.pattern.clone()]
+                .into_iter()
+                .chain(slashed)
+                .map(move |pattern| (pattern, number))
+        };
+        let has_patterns = routes.iter().any(|route| !route.pattern.matches_everything());
+        let patterns = has_patterns
+            .then(|| Patterns::new(routes.iter().zip(0..).flat_map(list_patterns)))
+            .transpose()?;
+        Ok(Self { routes, patterns })
+    }
+
+    pub fn reads_path(&self) -> bool {
+        self.patterns.is_some()
+    }
+
+    /// Whether there is one route, and every request takes it.
+    pub fn is_trivial(&self) -> bool {
+        !self.reads_path() && matches!(&self.routes[..], [route] if route.methods.is_empty())
+    }
+
+    /// Finds the rules that any variant of the path is subject to, in their order, unless every variant is
+    /// exempt. `variants` holds the paths that the matches refer to.
+    #[inline]
+    pub fn find_matches<'a>(
+        &'a self,
+        method: &Method,
+        get_path: impl FnOnce() -> &'a str,
+        variants: &'a mut Vec<String>,
+        matches: &mut RouteMatches<'a>,
+    ) -> Result<(), PathTooLong> {
+        let path = if self.reads_path() { get_path() } else { "/" };
+        let mut is_exempt = true;
+        if is_plain(path) {
+            is_exempt = self.match_variant(method, path, matches);
+        } else {
+            *variants = collect_variants(path).ok_or(PathTooLong)?;
+            variants
+                .iter()
+                .for_each(|variant| is_exempt &= self.match_variant(method, variant, matches));
+        }
+        if is_exempt {
+            matches.clear();
+        } else if !matches.is_sorted_by_key(|matched| matched.rule_index) {
+            matches.sort_by_key(|matched| matched.rule_index);
+        }
+        Ok(())
+    }
+
+    /// Returns whether the variant is exempt.
+    fn match_variant<'a>(
+        &'a self,
+        method: &Method,
+        path: &'a str,
+        matches: &mut RouteMatches<'a>,
+    ) -> bool {
+        let mut numbers = Matches::new();
+        match &self.patterns {
+            Some(patterns) => patterns.find_matches(path, &mut numbers),
+            None => (0..self.routes.len() as u32).for_each(|number| numbers.push(number)),
+        }
+        let routes = numbers.iter().map(|number| &self.routes[*number as usize]);
+        let routes =
+            routes.filter(|route| route.methods.is_empty() || route.methods.contains(method));
+        let (mut is_exempt, mut has_exclusion, start) = (false, false, matches.len());
+        for route in routes.clone() {
+            match route.effect {
+                Effect::Include(rule_index) => {
+                    matches.push(RouteMatch {
+                        rule_index,
+                        captures: &route.pattern.captures,
+                        path,
+                    });
+                }
+                Effect::Exclude(_) => has_exclusion = true,
+                Effect::Exempt => is_exempt = true,
+            }
+        }
+        if has_exclusion {
+            let is_included = |matched: &RouteMatch| {
+                routes.clone().all(|route| route.effect != Effect::Exclude(matched.rule_index))
+            };
+            let included: RouteMatches = matches.drain(start..).filter(is_included).collect();
+            matches.extend(included);
+        }
+        is_exempt
+    }
+}
