@@ -3,16 +3,17 @@
 use std::convert::Infallible;
 use std::hint::black_box;
 use std::net::SocketAddr;
+use std::sync::LazyLock;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use atomic_limiter::http::{Headers, Key, RateLimitLayer, Rule, RuleSet};
+use atomic_limiter::http::{Builder, Headers, Key, RateLimitLayer, Rule, RuleSet};
 use atomic_limiter::{
     LeakyBucket, Policy, Rate, SlidingWindow, SmoothBursty, SmoothWarmingUp, TokenBucket,
 };
 use axum::body::Body;
 use axum::extract::ConnectInfo;
-use axum::http::{Request, Response};
+use axum::http::{HeaderName, HeaderValue, Request, Response, header::HOST};
 use tower::{Layer, Service, service_fn};
 use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
@@ -20,7 +21,7 @@ use tower_governor::key_extractor::GlobalKeyExtractor;
 
 use benches::harness::poll_once;
 use benches::harness::{Contender, Report, get_quantile};
-use benches::peers::{EXHAUSTED_RATE, UNREACHED_RATE};
+use benches::peers::{EXHAUSTED_RATE, SLOW_BUCKET, create_deep_bucket};
 
 fn create_inner()
 -> impl Service<Request<Body>, Response = Response<Body>, Error = Infallible, Future: Send>
@@ -32,10 +33,45 @@ fn create_inner()
 
 /// The requests in one timed slice, each from another client.
 const SLICE_REQUEST_COUNT: u8 = 128;
+const CLIENT_COUNT: u32 = 4_096;
 
-fn time_slice(mut send_request: impl FnMut(u8)) -> f64 {
+/// Each client in turn, in a scattered order.
+fn cycle_clients() -> impl Iterator<Item = u32> {
+    (0..CLIENT_COUNT).map(|index| index * 1_531 % CLIENT_COUNT).cycle()
+}
+
+fn create_address(client: u32) -> SocketAddr {
+    (std::net::Ipv4Addr::from_bits(0xC612_0000 + client * 29), 1).into()
+}
+
+static API_KEYS: LazyLock<Vec<String>> =
+    LazyLock::new(|| (0..CLIENT_COUNT).map(|client| format!("key-{client:020}")).collect());
+
+fn get_api_key(client: u32) -> &'static str {
+    &API_KEYS[client as usize]
+}
+
+macro_rules! create_peer_layer {
+    ($policy:expr $(, $setting:ident($($argument:expr)?))*) => {{
+        let (rate, burst) = ($policy.get_rate(), $policy.get_burst());
+        let mut base = GovernorConfigBuilder::default();
+        base.period(rate.period() / rate.count() as u32).burst_size(burst as u32);
+        GovernorLayer::new(base$(.$setting($($argument)?))*.finish().unwrap())
+    }};
+}
+
+fn create_layer(rules: impl IntoIterator<Item = Rule>, headers: Headers) -> RateLimitLayer {
+    rules
+        .into_iter()
+        .fold(RateLimitLayer::builder(), Builder::rule)
+        .headers(headers)
+        .build()
+        .unwrap()
+}
+
+fn time_slice(mut send_request: impl FnMut()) -> f64 {
     let start = Instant::now();
-    (0..SLICE_REQUEST_COUNT).for_each(&mut send_request);
+    (0..SLICE_REQUEST_COUNT).for_each(|_| send_request());
     start.elapsed().as_nanos() as f64 / f64::from(SLICE_REQUEST_COUNT)
 }
 
@@ -54,16 +90,26 @@ fn time_difference<'a>(
     )
 }
 
+fn create_request(client: u32) -> Request<Body> {
+    let mut request = Request::new(Body::empty());
+    *request.uri_mut() =
+        const { axum::http::uri::PathAndQuery::from_static("/api/r7/items/42") }.into();
+    request.extensions_mut().insert(ConnectInfo(create_address(client)));
+    request.headers_mut().insert(HOST, HeaderValue::from_static("example.com"));
+    let name = const { HeaderName::from_static("x-api-key") };
+    request.headers_mut().insert(name, HeaderValue::from_static(get_api_key(client)));
+    request
+}
+
 fn time_requests<B>(
     service: &mut impl Service<Request<Body>, Response = Response<B>>,
+    clients: &mut impl Iterator<Item = u32>,
 ) -> (f64, u8) {
     let mut granted_count = 0;
-    let nanos = time_slice(|client| {
-        let mut request = Request::new(Body::empty());
-        *request.uri_mut() =
-            const { axum::http::uri::PathAndQuery::from_static("/api/r7/items/42") }.into();
-        request.extensions_mut().insert(ConnectInfo(SocketAddr::from(([192, 0, 2, client], 1))));
-        let result = poll_once(service.call(request));
+    let mut requests: Vec<_> =
+        clients.take(SLICE_REQUEST_COUNT.into()).map(create_request).collect();
+    let nanos = time_slice(|| {
+        let result = poll_once(service.call(requests.pop().unwrap()));
         granted_count += u8::from(
             matches!(black_box(&result), Poll::Ready(Ok(response)) if response.status() == 200),
         );
@@ -82,10 +128,13 @@ where
     S: Service<Request<Body>, Response = Response<B>> + 'a,
 {
     let mut limited = layer(inner.clone());
+    let (mut clients, mut bare_clients) = (cycle_clients(), cycle_clients());
     // Every client has been seen before the timing starts.
-    time_requests(&mut limited);
+    for _ in 0..CLIENT_COUNT / u32::from(SLICE_REQUEST_COUNT) {
+        time_requests(&mut limited, &mut clients);
+    }
     let time_limited = move || {
-        let (nanos, granted_count) = time_requests(&mut limited);
+        let (nanos, granted_count) = time_requests(&mut limited, &mut clients);
         let expected_count = if granted { SLICE_REQUEST_COUNT } else { 0 };
         assert!(
             granted_count.abs_diff(expected_count) <= 1,
@@ -93,48 +142,86 @@ where
         );
         nanos
     };
-    time_difference(name, time_limited, move || time_requests(&mut inner).0)
+    time_difference(name, time_limited, move || time_requests(&mut inner, &mut bare_clients).0)
+}
+
+fn time_rules<const N: usize>(name: &'static str, rules: [Rule; N]) -> Contender<'static> {
+    time_added(name, true, |inner| create_layer(rules, Headers::Ietf).layer(inner), create_inner())
 }
 
 pub fn time_http(report: &mut Report) {
     report.start_section("HTTP: time added to a request", "ns");
-    for (outcome, rate, granted) in
-        [("granted", UNREACHED_RATE, true), ("refused", EXHAUSTED_RATE, false)]
+    for (outcome, policy, granted) in
+        [("granted", SLOW_BUCKET, true), ("refused", TokenBucket::new(EXHAUSTED_RATE), false)]
     {
-        let ours = |name, key, headers| {
-            let layer = RateLimitLayer::builder()
-                .rule(Rule::new("/**", TokenBucket::new(rate)).key(key))
-                .headers(headers);
-            time_added(name, granted, |inner| layer.build().unwrap().layer(inner), create_inner())
+        let ours = |key, headers| {
+            let layer = create_layer([Rule::new("/**", policy).key(key)], headers);
+            time_added("", granted, |inner| layer.layer(inner), create_inner())
         };
-        let mut base = GovernorConfigBuilder::default();
-        base.period(rate.period() / rate.count() as u32).burst_size(rate.count() as u32);
         macro_rules! theirs {
-            ($config:expr) => {
+            ($($settings:tt)*) => {
                 time_added(
                     "tower_governor",
                     granted,
-                    |inner| GovernorLayer::new($config.finish().unwrap()).layer(inner),
+                    |inner| create_peer_layer!(policy $($settings)*).layer(inner),
                     create_inner(),
                 )
             };
         }
         report.add_row(
             format!("Global, no fields, {outcome}"),
-            vec![
-                ours("", Key::global(), Headers::None),
-                theirs!(base.key_extractor(GlobalKeyExtractor)),
-            ],
+            vec![ours(Key::global(), Headers::None), theirs!(, key_extractor(GlobalKeyExtractor))],
         );
         report.add_row(
             format!("Per IP, no fields, {outcome}"),
-            vec![ours("", Key::ip(), Headers::None), theirs!(base)],
+            vec![ours(Key::ip(), Headers::None), theirs!()],
         );
         report.add_row(
             format!("Per IP, fields, {outcome}"),
-            vec![ours("", Key::ip(), Headers::Ietf), theirs!(base.use_headers())],
+            vec![ours(Key::ip(), Headers::Ietf), theirs!(, use_headers())],
         );
     }
+    let create_rule = |key| Rule::new("/**", SLOW_BUCKET).key(key);
+    let both = || [Key::global(), Key::ip()].map(create_rule);
+    let ours = |inner| create_layer(both(), Headers::None).layer(inner);
+    let theirs = |inner| {
+        let per_ip = create_peer_layer!(SLOW_BUCKET).layer(inner);
+        create_peer_layer!(SLOW_BUCKET, key_extractor(GlobalKeyExtractor)).layer(per_ip)
+    };
+    report.add_row(
+        "Global and per IP, no fields",
+        vec![
+            time_added("", true, ours, create_inner()),
+            time_added("two tower_governor layers", true, theirs, create_inner()),
+        ],
+    );
+    let theirs = |inner| {
+        let per_ip = create_peer_layer!(SLOW_BUCKET, use_headers()).layer(inner);
+        create_peer_layer!(SLOW_BUCKET, key_extractor(GlobalKeyExtractor)).layer(per_ip)
+    };
+    report.add_row(
+        "Global and per IP, fields",
+        vec![
+            time_rules("", both()),
+            time_added("two tower_governor layers", true, theirs, create_inner()),
+        ],
+    );
+    let plan = create_deep_bucket(2_000);
+    report.add_row(
+        "A selected plan, fields",
+        vec![
+            time_rules("", [create_rule(Key::ip()).with_policy_selector(move |_| Some(plan))]),
+            time_rules("a plain rule per IP", [create_rule(Key::ip())]),
+        ],
+    );
+    report.add_row(
+        "A key of host and header, fields",
+        vec![
+            time_rules("", [create_rule(Key::fields(["host", "header:x-api-key"]))]),
+            time_rules("the header alone", [create_rule(Key::header("x-api-key"))]),
+            time_rules("a plain rule per IP", [create_rule(Key::ip())]),
+        ],
+    );
     for (shape, pattern) in [
         ("literal", "/api/r#/items/{id}"),
         ("regex", "/api/{name:r#}/items/*"),
@@ -144,10 +231,8 @@ pub fn time_http(report: &mut Report) {
             let paths = (0..count)
                 .map(|index| pattern.replace('#', &((index + 7) % count.max(8)).to_string()));
             let paths = paths.chain((shape == "two matching").then(|| "/**".into()));
-            let builder = paths.fold(RateLimitLayer::builder(), |builder, path| {
-                builder.rule(Rule::new(path, TokenBucket::new(UNREACHED_RATE)))
-            });
-            time_added(name, true, |inner| builder.build().unwrap().layer(inner), create_inner())
+            let layer = create_layer(paths.map(|path| Rule::new(path, SLOW_BUCKET)), Headers::Ietf);
+            time_added(name, true, |inner| layer.layer(inner), create_inner())
         };
         report.add_row(
             format!("1,000 rules, {shape}"),
@@ -155,18 +240,10 @@ pub fn time_http(report: &mut Report) {
         );
     }
     let time_overrides = |name, count: u32| {
-        let policy = TokenBucket::new(UNREACHED_RATE);
         let addresses =
             (0..count).map(|index| std::net::Ipv4Addr::from_bits(0x0A00_0000 + index).to_string());
-        let rule = addresses.fold(Rule::new("/**", policy).key(Key::ip()), |rule, address| {
-            rule.with_override(address, policy)
-        });
-        time_added(
-            name,
-            true,
-            |inner| RateLimitLayer::builder().rule(rule).build().unwrap().layer(inner),
-            create_inner(),
-        )
+        let add_override = |rule: Rule, address| rule.with_override(address, plan);
+        time_rules(name, [addresses.fold(create_rule(Key::ip()), add_override)])
     };
     report.add_row(
         "10,000 overrides",
@@ -174,7 +251,7 @@ pub fn time_http(report: &mut Report) {
     );
 
     let fastest = Rate::per_second(10_000_000_000);
-    add_policy_rows(report, "TokenBucket", TokenBucket::new(UNREACHED_RATE));
+    add_policy_rows(report, "TokenBucket", SLOW_BUCKET);
     add_policy_rows(
         report,
         "SlidingWindow",
@@ -187,31 +264,19 @@ pub fn time_http(report: &mut Report) {
         "SmoothWarmingUp",
         SmoothWarmingUp::new(fastest, Duration::from_secs(1)),
     );
-    let plan = TokenBucket::new(UNREACHED_RATE);
-    let rule = Rule::new("/**", TokenBucket::new(EXHAUSTED_RATE))
-        .with_policy_selector(move |_| Some(plan));
-    add_framework_rows(report, "A selected plan", rule);
 }
 
+/// Per IP, with fields. The peer's policy is always a bucket.
 fn add_policy_rows(report: &mut Report, name: &str, policy: impl Policy) {
-    add_framework_rows(report, name, Rule::new("/**", policy));
-}
-
-/// Per IP, with fields. tower_governor's bucket is the peer on actix-web too.
-fn add_framework_rows(report: &mut Report, name: &str, rule: Rule) {
-    let layer = RateLimitLayer::builder().rule(rule.key(Key::ip())).build().unwrap();
-    let time_peer = || {
-        let mut config = GovernorConfigBuilder::default();
-        config.per_nanosecond(1).burst_size(UNREACHED_RATE.count() as u32);
-        let layer = GovernorLayer::new(config.use_headers().finish().unwrap());
-        time_added("tower_governor", true, |inner| layer.layer(inner), create_inner())
-    };
-    let tower = time_added("", true, |inner| layer.layer(inner), create_inner());
-    report.add_rounds(format!("{name}, tower"), 5, vec![tower, time_peer()]);
+    let layer = create_layer([Rule::new("/**", policy).key(Key::ip())], Headers::Ietf);
+    let time_tower = |name| time_added(name, true, |inner| layer.layer(inner), create_inner());
+    let theirs = |inner| create_peer_layer!(SLOW_BUCKET, use_headers()).layer(inner);
+    let peer = time_added("tower_governor", true, theirs, create_inner());
+    report.add_rounds(format!("{name}, tower"), 5, vec![time_tower(""), peer]);
     report.add_rounds(
         format!("{name}, actix-web"),
         5,
-        vec![time_actix((*layer).clone()), time_peer()],
+        vec![time_actix((*layer).clone()), time_tower("on tower")],
     );
 }
 
@@ -220,15 +285,18 @@ fn time_actix(rules: RuleSet) -> Contender<'static> {
 
     fn time_service<B>(
         service: &impl Service<ServiceRequest, Response = ServiceResponse<B>>,
+        clients: &mut impl Iterator<Item = u32>,
     ) -> f64 {
-        let create_request = |client: u8| {
+        let create_request = |client| {
             actix_web::test::TestRequest::with_uri("/api/r7/items/42")
-                .peer_addr(([192, 0, 2, client], 1).into())
+                .peer_addr(create_address(client))
+                .insert_header(("x-api-key", get_api_key(client)))
                 .insert_header(("host", "example.com"))
                 .to_srv_request()
         };
-        let mut requests: Vec<_> = (0..SLICE_REQUEST_COUNT).map(create_request).collect();
-        time_slice(|_| {
+        let mut requests: Vec<_> =
+            clients.take(SLICE_REQUEST_COUNT.into()).map(create_request).collect();
+        time_slice(|| {
             let result = poll_once(service.call(requests.pop().unwrap()));
             assert!(matches!(result, Poll::Ready(Ok(response)) if response.status() == 200));
         })
@@ -242,5 +310,10 @@ fn time_actix(rules: RuleSet) -> Contender<'static> {
     let bare = futures::executor::block_on(actix_web::dev::ServiceFactory::new_service(&inner, ()))
         .unwrap();
     let limited = middleware.new_transform(bare.clone()).into_inner().unwrap();
-    time_difference("", move || time_service(&limited), move || time_service(&bare))
+    let (mut clients, mut bare_clients) = (cycle_clients(), cycle_clients());
+    time_difference(
+        "",
+        move || time_service(&limited, &mut clients),
+        move || time_service(&bare, &mut bare_clients),
+    )
 }

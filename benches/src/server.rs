@@ -3,14 +3,13 @@
 use std::net::SocketAddr;
 use std::process::Command;
 
-use atomic_limiter::TokenBucket;
 use atomic_limiter::http::RateLimitLayer;
 use axum::{Router, routing::get};
 use tokio::runtime::Runtime;
 use tower_governor::{GovernorLayer, governor::GovernorConfigBuilder};
 
 use benches::harness::{Contender, Report};
-use benches::peers::UNREACHED_RATE;
+use benches::peers::SLOW_BUCKET;
 
 fn time_router<'a>(name: &'static str, runtime: &Runtime, router: Router) -> Contender<'a> {
     let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
@@ -33,15 +32,15 @@ pub fn time_server(report: &mut Report) {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     let router = Router::new().route("/", get(async || "ok"));
-    let ours = RateLimitLayer::per_ip(TokenBucket::new(UNREACHED_RATE));
+    let ours = RateLimitLayer::per_ip(SLOW_BUCKET);
     let mut config = GovernorConfigBuilder::default();
-    let count = UNREACHED_RATE.count() as u32;
-    config.period(UNREACHED_RATE.period() / count).burst_size(count);
+    let rate = SLOW_BUCKET.get_rate();
+    config.period(rate.period() / rate.count() as u32).burst_size(SLOW_BUCKET.get_burst() as u32);
     let theirs = GovernorLayer::new(config.use_headers().finish().unwrap());
     let contenders = vec![
         time_router("", &runtime, router.clone().layer(ours)),
         time_router("tower_governor", &runtime, router.clone().layer(theirs)),
         time_router("no layer", &runtime, router),
     ];
-    report.add_rounds("Per IP, fields, 32 connections", 1, contenders);
+    report.add_rounds("Per IP, fields, 32 connections", 5, contenders);
 }

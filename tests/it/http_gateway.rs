@@ -49,8 +49,13 @@ fn daily_quota_of_manual_grants_its_count_in_a_day() {
     let plans = include_str!("../../docs/http.md").split("## Plans").nth(1).unwrap();
     let (layer, clock) =
         create_layer(plans.split("```").nth(1).unwrap().trim_start_matches("toml"));
-    let send_key =
-        |key| send_request(&layer, create_request("GET /api/a", "::1", &[("x-api-key", key)]));
+    let send_key = |customer: &'static str| {
+        let mut request = create_request("GET /api/a", "::1", &[]);
+        request
+            .extensions_mut()
+            .insert(atomic_limiter::http::Attributes::from_iter([("customer", customer)]));
+        send_request(&layer, request)
+    };
     // Paris is an hour ahead of the clock.
     clock.advance(millis(23 * 3_600_000));
     let mut counts = [0; 2];

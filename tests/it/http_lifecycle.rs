@@ -233,3 +233,21 @@ pub async fn check_operations(preamble: &str) {
 async fn operator_lists_reads_and_blocks_keys() {
     check_operations("").await;
 }
+
+#[test]
+fn cors_layer_outside_answers_preflights_and_marks_refusals() {
+    use tower::{Layer, ServiceExt};
+
+    let (layer, _) = create_layer("rule = [{ path = '/**', rate = '1/h' }]");
+    let app = axum::Router::<()>::new().fallback(async || "hello").layer(layer);
+    let app = tower_http::cors::CorsLayer::permissive().layer(app);
+    for (line, expected_status) in
+        [("OPTIONS /", 200), ("GET /", 200), ("GET /", 429), ("OPTIONS /", 200)]
+    {
+        let request = create_request(line, "::1", &[("origin", "https://example.com")])
+            .map(|()| String::new());
+        let response = futures::executor::block_on(app.clone().oneshot(request)).unwrap();
+        assert_eq!(response.status(), expected_status);
+        assert_eq!(response.headers()["access-control-allow-origin"], "*");
+    }
+}

@@ -114,8 +114,11 @@ fn repeat_requests(
 ) {
     let mut service = layer.layer(EmptyService);
     let peer = axum::extract::ConnectInfo(std::net::SocketAddr::from(([192, 0, 2, 1], 1)));
+    let uri = axum::http::Uri::from_static("http://example.com/api/items?key=0123456789abcdef");
     repeat_call(call_count, || {
-        poll_once(service.call(Request::builder().extension(peer).body(()).unwrap()))
+        poll_once(
+            service.call(Request::builder().uri(uri.clone()).extension(peer).body(()).unwrap()),
+        )
     });
 }
 
@@ -226,6 +229,9 @@ const CASES: &[Case] = &[
     ("http-two-rules", |count| {
         let rules = [Key::global(), Key::ip()].map(|key| Rule::new("/**", BUCKET).key(key));
         repeat_rules(count, rules, Headers::Ietf)
+    }),
+    ("http-two-fields", |count| {
+        repeat_http(count, Key::fields(["host", "query:key"]), Headers::None)
     }),
     ("http-window", |count| {
         repeat_rules(count, [Rule::new("/**", WINDOW).key(Key::ip())], Headers::None)

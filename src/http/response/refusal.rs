@@ -32,7 +32,7 @@ pub struct Refusal<'a> {
     /// The key in the form that [`RuleSet::get_key_status`](crate::http::RuleSet::get_key_status) takes. It is
     /// empty for a global rule, and may be a secret of the client's.
     pub key: &'a str,
-    /// `None` if the request costs more than the rule can ever grant.
+    /// `None` if the request costs more than the rule can ever grant, and for a count of 0.
     pub retry_after: Option<Duration>,
 }
 

@@ -264,13 +264,14 @@ impl Rule {
     }
 
     /// Gives one key a policy of its own. The key is an address, or the text that the rule counts by.
+    /// Whoever can send that text gets the policy, so count by what authentication supplies.
     ///
     /// ```
     /// use atomic_limiter::http::{Key, Rule};
     /// use atomic_limiter::{Rate, TokenBucket};
     ///
     /// let rule = Rule::new("/api/**", TokenBucket::new(Rate::per_second(10)))
-    ///     .key(Key::header("x-api-key"))
+    ///     .key(Key::fields(["attribute:customer"]))
     ///     .with_override("customer-17", TokenBucket::new(Rate::per_second(50)))
     ///     .with_unlimited_key("monitoring");
     /// ```
