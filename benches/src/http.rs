@@ -106,10 +106,8 @@ fn time_requests<B>(
     clients: &mut impl Iterator<Item = u32>,
 ) -> (f64, u8) {
     let mut granted_count = 0;
-    let mut requests: Vec<_> =
-        clients.take(SLICE_REQUEST_COUNT.into()).map(create_request).collect();
     let nanos = time_slice(|| {
-        let result = poll_once(service.call(requests.pop().unwrap()));
+        let result = poll_once(service.call(create_request(clients.next().unwrap())));
         granted_count += u8::from(
             matches!(black_box(&result), Poll::Ready(Ok(response)) if response.status() == 200),
         );

@@ -244,8 +244,9 @@ fn cors_layer_outside_answers_preflights_and_marks_refusals() {
     for (line, expected_status) in
         [("OPTIONS /", 200), ("GET /", 200), ("GET /", 429), ("OPTIONS /", 200)]
     {
-        let request = create_request(line, "::1", &[("origin", "https://example.com")])
-            .map(|()| String::new());
+        let request =
+            crate::http::create_request(line, "::1", &[("origin", "https://example.com")])
+                .map(|()| String::new());
         let response = futures::executor::block_on(app.clone().oneshot(request)).unwrap();
         assert_eq!(response.status(), expected_status);
         assert_eq!(response.headers()["access-control-allow-origin"], "*");

@@ -114,12 +114,12 @@ impl FieldSink for header::HeaderMap {
     #[inline]
     fn try_insert_field(&mut self, name: &FieldName, value: &HeaderValue) -> bool {
         let is_vacant = self.is_empty() || !self.contains_key(&name.1);
-        is_vacant.then(|| self.append_field(name, value.as_bytes())).is_some()
+        is_vacant.then(|| self.append(name.1.clone(), convert_value(value.as_bytes()))).is_some()
     }
 
     #[inline]
-    fn append_field(&mut self, name: &FieldName, value: &[u8]) {
-        self.append(name.1.clone(), convert_value(value));
+    fn append_field(&mut self, name: &FieldName, value: String) {
+        self.append(name.1.clone(), value.try_into().expect("both versions accept the same bytes"));
     }
 
     fn replace_field(&mut self, name: &FieldName, value: &[u8]) {

@@ -66,7 +66,7 @@ pub struct AdmissionDetails {
 impl CompiledRules {
     /// Counts the request, and keeps what its response needs. `tightest` is `None` unless it is needed.
     #[inline(always)]
-    pub fn admit_request(
+    pub fn admit_request<const MAY_NEED_DETAILS: bool>(
         &self,
         charges: &mut [Charge<'_>],
         tightest: Tightest,
@@ -76,12 +76,14 @@ impl CompiledRules {
         let fields = described
             .map(|(index, status)| ResponseFields::new(&charges[index].member.template, status));
         let mut needs_details = self.exposes_status || details.is_some();
-        for charge in charges.iter().filter(|charge| charge.is_first) {
-            charge.rule.record_grant();
-            charge.rule.record_wait(charge.grant.delay);
-            needs_details |= charge.rule.is_settled;
+        for charge in &*charges {
+            if charge.is_first {
+                charge.rule.record_grant();
+                charge.rule.record_wait(charge.grant.delay);
+                needs_details |= charge.rule.is_settled;
+            }
         }
-        if needs_details && !self.has_single_charge {
+        if MAY_NEED_DETAILS && needs_details {
             details.get_or_insert_default().keep_charges(charges, tightest, self.exposes_status);
         }
         Admission { fields, details }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::rule::{CompiledRule, PlanMember};
 use crate::algorithm::{Decision, QuotaStatus, Request};
 use crate::http::state::client_key::ClientKey;
-use crate::http::state::rates::LocalStore;
+use crate::http::state::rates::{LocalStore, Table};
 use crate::http::state::timer::RuleClock;
 use crate::limiter::erased::{RateLimiter, get_limit};
 use crate::limiter::limit::{Limit, pause_grants};
@@ -177,31 +177,43 @@ impl<'a> Charge<'a> {
                 needs_status.then(|| limiter.get_quota()),
             )),
             LocalStore::Keyed(table) if self.member.is_own => table
-                .select_key(&self.key.local)
+                .select_key(&{ self.key.local })
                 .try_acquire_with_status(self.permits, as_of, needs_status),
-            LocalStore::Keyed(table) => self.try_acquire_under_plan(table, as_of, needs_status),
+            LocalStore::Keyed(table) => try_acquire_under_plan(
+                (table, self.key.local),
+                &self.member.policy,
+                self.permits,
+                as_of,
+                needs_status,
+            ),
         }
-    }
-
-    /// Out of line, so that a rule's own policy needs no handle in memory.
-    #[inline(never)]
-    fn try_acquire_under_plan(
-        &self,
-        table: &crate::http::state::rates::Table,
-        as_of: Option<u64>,
-        needs_status: bool,
-    ) -> Decision<(Grant, Option<QuotaStatus>)> {
-        let handle = table.select_key(&self.key.local).with_policy(self.member.policy);
-        handle.try_acquire_with_status(self.permits, as_of, needs_status)
     }
 
     #[inline(never)]
     fn probe_local(&self, max_wait: u64) -> Probe {
-        match self.select_store(true) {
-            RuleStore::Global(limiter) => limiter.probe_request(self.permits, max_wait),
-            store => store.as_limit().probe_request(self.permits, max_wait),
+        match self.open_local_store() {
+            LocalStore::Global(limiter) => limiter.probe_request(self.permits, max_wait),
+            LocalStore::Keyed(_) => {
+                self.select_store(true).as_limit().probe_request(self.permits, max_wait)
+            }
         }
     }
+}
+
+/// Out of line, so that a rule's own policy needs no handle in memory.
+#[inline(never)]
+fn try_acquire_under_plan(
+    (table, key): (&Table, u128),
+    policy: &AnyPolicy,
+    permits: u64,
+    as_of: Option<u64>,
+    needs_status: bool,
+) -> Decision<(Grant, Option<QuotaStatus>)> {
+    table.select_key(&key).with_policy(*policy).try_acquire_with_status(
+        permits,
+        as_of,
+        needs_status,
+    )
 }
 
 /// Charges in process. The *leading* charge is committed first, and a refusal writes nothing. So it needs
@@ -226,6 +238,20 @@ impl LocalRequest<'_, '_> {
             position - usize::from(position <= self.leading_index)
         }
     }
+
+    #[inline(always)]
+    fn probe_charge(&mut self, position: usize, joint: &mut Probe) {
+        let index = self.find_index(position);
+        let charge = &mut self.charges[index];
+        if charge.permits > 0 {
+            let probe = charge.probe_local(self.max_wait);
+            charge.probed_at = probe.now;
+            joint.is_admitted &= probe.is_admitted;
+            if probe.wait > joint.wait || probe.wait == joint.wait && index < self.blocking_index {
+                (self.blocking_index, joint.wait) = (index, probe.wait);
+            }
+        }
+    }
 }
 
 impl Participants for LocalRequest<'_, '_> {
@@ -237,23 +263,12 @@ impl Participants for LocalRequest<'_, '_> {
             (self.blocking_index, joint.wait, joint.is_admitted) =
                 (self.leading_index, wait, false);
         }
-        for position in (1..self.charges.len()).chain([0]) {
-            // The leading charge's wait matters once any must wait, unless its refusal has shown it.
-            if position == 0 && (leading_wait.is_some() || (joint.wait, self.max_wait) == (0, 0)) {
-                break;
-            }
-            let index = self.find_index(position);
-            let charge = &mut self.charges[index];
-            if charge.permits > 0 {
-                let probe = charge.probe_local(self.max_wait);
-                charge.probed_at = probe.now;
-                joint.is_admitted &= probe.is_admitted;
-                if probe.wait > joint.wait
-                    || probe.wait == joint.wait && index < self.blocking_index
-                {
-                    (self.blocking_index, joint.wait) = (index, probe.wait);
-                }
-            }
+        for position in 1..self.charges.len() {
+            self.probe_charge(position, &mut joint);
+        }
+        // The leading charge's wait matters once any must wait, unless its refusal has shown it.
+        if leading_wait.is_none() && (joint.wait, self.max_wait) != (0, 0) {
+            self.probe_charge(0, &mut joint);
         }
         self.tightest = None;
         Ok(joint)

@@ -1,6 +1,7 @@
 //! Decides on one request: match the rules, build the charges, reserve them, and admit or reject it.
 
 use std::borrow::Cow;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -56,11 +57,16 @@ impl CompiledRules {
             },
         };
         let member = Cow::Borrowed(&rule.plan.get_members()[0]);
-        let mut charges =
-            [Charge::new(rule, member, ClientKey::new(key, false), rule.compute_cost(head))];
-        Progress::Decided(match reserve_locally(&mut charges, 0, self.needs_status) {
-            Ok(tightest) => Ok(self.admit_request(&mut charges, tightest, None)),
-            Err(refusal) => Err(reject_charges(&{ charges }, refusal)),
+        // It owns nothing, and the compiler would not inline its destructor.
+        let mut charges = ManuallyDrop::new([Charge::new(
+            rule,
+            member,
+            ClientKey::new(key, false),
+            rule.compute_cost(head),
+        )]);
+        Progress::Decided(match reserve_locally(&mut *charges, 0, self.needs_status) {
+            Ok(tightest) => Ok(self.admit_request::<false>(&mut *charges, tightest, None)),
+            Err(refusal) => Err(reject_charges(&ManuallyDrop::into_inner(charges), refusal)),
         })
     }
 
@@ -81,7 +87,7 @@ impl CompiledRules {
                 Err(refusal) => return Progress::Decided(Err(reject_charges(enforced, refusal))),
                 Ok(tightest) => {
                     details.iter_mut().for_each(|details| details.run_dry_runs());
-                    return Progress::Decided(Ok(self.admit_request(
+                    return Progress::Decided(Ok(self.admit_request::<true>(
                         enforced,
                         tightest,
                         details.take(),
@@ -154,7 +160,11 @@ impl CompiledRules {
                 details.record_dry_run(&mut charges, decision);
             }
         }
-        Ok(self.admit_request(&mut charges, tightest.filter(|_| self.needs_status), details))
+        Ok(self.admit_request::<true>(
+            &mut charges,
+            tightest.filter(|_| self.needs_status),
+            details,
+        ))
     }
 }
 
@@ -178,20 +188,23 @@ impl<'a> Charges<'a> {
                 if matches!(*plan, Plan::Closed) || rule.source.max_concurrent.is_some() {
                     refusal = refusal.take().or_else(|| self.start_request(rule, &plan, key.local));
                 }
-                let mut add_member = |member| {
-                    let is_first = self.enforced.len() == start;
-                    self.enforced.push(Charge {
-                        is_first,
-                        ..Charge::new(rule, member, key.clone(), permits)
-                    });
-                };
                 match plan {
                     Cow::Borrowed(plan) => {
-                        plan.get_members().iter().map(Cow::Borrowed).for_each(&mut add_member)
+                        for member in plan.get_members() {
+                            self.add_charge(
+                                Charge::new(rule, Cow::Borrowed(member), key.clone(), permits),
+                                start,
+                            );
+                        }
                     }
-                    Cow::Owned(plan) => {
-                        plan.get_members().iter().cloned().map(Cow::Owned).for_each(add_member)
-                    }
+                    Cow::Owned(plan) => crate::sync::run_cold(|| {
+                        for member in plan.get_members().iter().cloned() {
+                            self.add_charge(
+                                Charge::new(rule, Cow::Owned(member), key.clone(), permits),
+                                start,
+                            );
+                        }
+                    }),
                 }
             },
         );
@@ -201,6 +214,12 @@ impl<'a> Charges<'a> {
                 self.finish_unusual_rule(rule, start, keys.map(|()| is_limited), refusal)
             }
         }
+    }
+
+    /// `start` is the index of its rule's first.
+    #[inline(always)]
+    fn add_charge(&mut self, charge: Charge<'a>, start: usize) {
+        self.enforced.push(Charge { is_first: self.enforced.len() == start, ..charge });
     }
 
     /// Counts the request as in flight, unless the plan is closed or the key has too many.

@@ -272,17 +272,27 @@ impl CompiledRule {
         {
             return Cow::Borrowed(plan);
         }
-        match self.source.policy_selector.as_ref().and_then(|select| select(request)) {
-            Some(policies) => self.open_selected_plan(&policies),
-            None => Cow::Borrowed(&self.plan),
+        let Some(select) = &self.source.policy_selector else { return Cow::Borrowed(&self.plan) };
+        let mut policies = PolicyList::new();
+        select(request, &mut policies);
+        if policies.is_empty() {
+            Cow::Borrowed(&self.plan)
+        } else {
+            self.open_selected_plan(&policies)
         }
     }
 
+    #[inline]
     fn open_selected_plan(&self, policies: &PolicyList) -> Cow<'_, Plan> {
         let mut cached = self.selected_plans.iter().map_while(OnceLock::get);
-        if let Some((_, plan)) = cached.find(|(cached_policies, _)| cached_policies == policies) {
-            return Cow::Borrowed(plan);
+        match cached.find(|(cached_policies, _)| cached_policies == policies) {
+            Some((_, plan)) => Cow::Borrowed(plan),
+            None => self.create_selected_plan(policies),
         }
+    }
+
+    #[cold]
+    fn create_selected_plan(&self, policies: &PolicyList) -> Cow<'_, Plan> {
         let plan = match policies[..] == *self.source.rates.get_policies() {
             true => self.plan.clone(),
             false => match self.create_plan(&Rates::Policies(policies.clone()), false) {

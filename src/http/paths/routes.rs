@@ -5,7 +5,6 @@ use std::borrow::Cow;
 use ::http::Method;
 use smallvec::SmallVec;
 
-use super::capture::Capture;
 use super::pattern::{Matches, Pattern, Patterns};
 use super::variants::{collect_variants, is_plain};
 use crate::rate::text::get_excerpt;
@@ -34,7 +33,7 @@ pub struct Route {
 #[derive(Clone, Copy)]
 pub struct RouteMatch<'a> {
     pub rule_index: usize,
-    captures: &'a [Capture],
+    route: &'a Route,
     path: &'a str,
 }
 
@@ -104,7 +103,7 @@ impl Route {
 
 impl<'a> RouteMatch<'a> {
     pub fn find_capture(&self, name: &str) -> Option<Cow<'a, [u8]>> {
-        let capture = self.captures.iter().find(|capture| capture.name == name)?;
+        let capture = self.route.pattern.captures.iter().find(|capture| capture.name == name)?;
         capture.find_value(self.path)
     }
 }
@@ -128,13 +127,9 @@ impl Routes {
         Ok(Self { routes, patterns })
     }
 
-    pub fn reads_path(&self) -> bool {
-        self.patterns.is_some()
-    }
-
     /// Whether there is one route, and every request takes it.
     pub fn is_trivial(&self) -> bool {
-        !self.reads_path() && matches!(&self.routes[..], [route] if route.methods.is_empty())
+        self.patterns.is_none() && matches!(&self.routes[..], [route] if route.methods.is_empty())
     }
 
     /// Finds the rules that any variant of the path is subject to, in their order, unless every variant is
@@ -147,16 +142,21 @@ impl Routes {
         variants: &'a mut Vec<String>,
         matches: &mut RouteMatches<'a>,
     ) -> Result<(), PathTooLong> {
-        let path = if self.reads_path() { get_path() } else { "/" };
-        let mut is_exempt = true;
-        if is_plain(path) {
-            is_exempt = self.match_variant(method, path, matches);
-        } else {
-            *variants = collect_variants(path).ok_or(PathTooLong)?;
-            variants
-                .iter()
-                .for_each(|variant| is_exempt &= self.match_variant(method, variant, matches));
-        }
+        let is_exempt = match &self.patterns {
+            None => select_routes(self.routes.iter(), method, "/", matches),
+            Some(patterns) => {
+                let path = get_path();
+                if is_plain(path) {
+                    self.match_variant(patterns, method, path, matches)
+                } else {
+                    *variants = collect_variants(path).ok_or(PathTooLong)?;
+                    let is_exempt = |variant: &'a String| {
+                        self.match_variant(patterns, method, variant, matches)
+                    };
+                    variants.iter().map(is_exempt).filter(|is_exempt| !is_exempt).count() == 0
+                }
+            }
+        };
         if is_exempt {
             matches.clear();
         } else if !matches.is_sorted_by_key(|matched| matched.rule_index) {
@@ -165,42 +165,49 @@ impl Routes {
         Ok(())
     }
 
-    /// Returns whether the variant is exempt.
     fn match_variant<'a>(
         &'a self,
+        patterns: &Patterns,
         method: &Method,
         path: &'a str,
         matches: &mut RouteMatches<'a>,
     ) -> bool {
         let mut numbers = Matches::new();
-        match &self.patterns {
-            Some(patterns) => patterns.find_matches(path, &mut numbers),
-            None => (0..self.routes.len() as u32).for_each(|number| numbers.push(number)),
+        patterns.find_matches(path, &mut numbers);
+        select_routes(
+            numbers.iter().map(|number| &self.routes[*number as usize]),
+            method,
+            path,
+            matches,
+        )
+    }
+}
+
+/// Adds the rules of the routes that a variant of the path takes. Returns whether the variant is exempt.
+#[inline(always)]
+fn select_routes<'a>(
+    routes: impl Iterator<Item = &'a Route> + Clone,
+    method: &Method,
+    path: &'a str,
+    matches: &mut RouteMatches<'a>,
+) -> bool {
+    let routes = routes.filter(|route| route.methods.is_empty() || route.methods.contains(method));
+    let (mut is_exempt, mut has_exclusion, start) = (false, false, matches.len());
+    for route in routes.clone() {
+        match route.effect {
+            Effect::Include(rule_index) => matches.push(RouteMatch { rule_index, route, path }),
+            Effect::Exclude(_) => has_exclusion = true,
+            Effect::Exempt => is_exempt = true,
         }
-        let routes = numbers.iter().map(|number| &self.routes[*number as usize]);
-        let routes =
-            routes.filter(|route| route.methods.is_empty() || route.methods.contains(method));
-        let (mut is_exempt, mut has_exclusion, start) = (false, false, matches.len());
-        for route in routes.clone() {
-            match route.effect {
-                Effect::Include(rule_index) => {
-                    matches.push(RouteMatch {
-                        rule_index,
-                        captures: &route.pattern.captures,
-                        path,
-                    });
-                }
-                Effect::Exclude(_) => has_exclusion = true,
-                Effect::Exempt => is_exempt = true,
-            }
-        }
-        if has_exclusion {
+    }
+    if has_exclusion {
+        crate::sync::run_cold(|| {
             let is_included = |matched: &RouteMatch| {
                 routes.clone().all(|route| route.effect != Effect::Exclude(matched.rule_index))
             };
             let included: RouteMatches = matches.drain(start..).filter(is_included).collect();
             matches.extend(included);
-        }
-        is_exempt
+        });
     }
+    is_exempt
 }

@@ -45,11 +45,10 @@ pub fn parse_header_name(name: &str) -> Result<HeaderName, String> {
 
 /// Without user information, the port or a final dot, and in lower case.
 fn normalize_host(authority: Cow<'_, [u8]>) -> Cow<'_, [u8]> {
-    let start = authority.iter().rposition(|byte| *byte == b'@').map_or(0, |index| index + 1);
-    let host = &authority[start..];
+    let host = &authority[memchr::memrchr(b'@', &authority).map_or(0, |index| index + 1)..];
     let length = match host {
-        [b'[', ..] => host.iter().position(|byte| *byte == b']').map(|index| index + 1),
-        _ => host.iter().position(|byte| *byte == b':'),
+        [b'[', ..] => memchr::memchr(b']', host).map(|index| index + 1),
+        _ => memchr::memchr(b':', host),
     };
     let host = &host[..length.unwrap_or(host.len())];
     let host = &host[..host.iter().rposition(|byte| *byte != b'.').map_or(0, |index| index + 1)];

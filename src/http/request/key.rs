@@ -59,17 +59,13 @@ fn collect_values<'a>(field: &Field, request: RuleRequest<'a>, values: &mut Valu
 
 #[inline]
 fn append_escaped(text: &mut SmallVec<[u8; 128]>, value: &[u8]) {
-    for piece in value.split_inclusive(|byte| matches!(byte, b'%' | b'|')) {
-        match piece {
-            [start @ .., b'%'] => {
-                [start, b"%25"].iter().for_each(|part| text.extend_from_slice(part))
-            }
-            [start @ .., b'|'] => {
-                [start, b"%7C"].iter().for_each(|part| text.extend_from_slice(part))
-            }
-            _ => text.extend_from_slice(piece),
-        }
+    let mut start = 0;
+    for index in memchr::memchr2_iter(b'%', b'|', value) {
+        text.extend_from_slice(&value[start..index]);
+        text.extend_from_slice(if value[index] == b'%' { b"%25" } else { b"%7C" });
+        start = index + 1;
     }
+    text.extend_from_slice(&value[start..]);
 }
 
 /// Visits each combination of the fields' values. The address stands in for a field that the request lacks.

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use ::http::header::Entry;
 use ::http::{HeaderMap, HeaderName, HeaderValue};
-use smallvec::SmallVec;
 
 use crate::AnyPolicy;
 use crate::algorithm::any::AnyAlgorithm;
@@ -70,6 +69,19 @@ impl HeaderTemplate {
         };
         Self { style, rate, has_boundary, identifier: quoted, policy }
     }
+
+    /// For a response that has an inner layer's policy. Returns the identifier, which must not stand for two.
+    #[cold]
+    fn append_numbered_policy(&self, sink: &mut impl FieldSink) -> String {
+        let (lines, identifier) = (sink.collect_lines(&POLICY), &self.identifier);
+        let is_unused = |name: &String| !lines.contains(&format!("{name}\";"));
+        let numbered = (2..).map(|number| format!("{identifier} #{number}"));
+        let name =
+            std::iter::once(identifier.clone()).chain(numbered).find(is_unused).unwrap_or_default();
+        let parameters = String::from_utf8_lossy(&self.policy.as_bytes()[identifier.len()..]);
+        sink.append_field(&POLICY, format!("{name}{parameters}"));
+        name
+    }
 }
 
 /// A client's status under one rule and rate.
@@ -110,22 +122,23 @@ impl ResponseFields {
             (u128::from(earned_permits) * u128::from(rate.period)).div_ceil(rate.count.into());
         let seconds =
             u64::try_from(earning_nanos).unwrap_or(u64::MAX).div_ceil(SECOND).max(reset_seconds);
-        let mut value = SmallVec::<[u8; 96]>::from_slice(identifier.as_bytes());
-        if !sink.try_insert_field(&POLICY, policy) {
-            // One identifier must not stand for two policies.
-            let lines = sink.collect_lines(&POLICY);
-            let is_used = |name: &String| lines.contains(&format!("{name}\";"));
-            let numbered = (2..).map(|number| format!("{identifier} #{number}"));
-            let name =
-                std::iter::once(identifier.clone()).chain(numbered).find(|name| !is_used(name));
-            value = SmallVec::from_slice(name.unwrap_or_default().as_bytes());
-            sink.append_field(&POLICY, &[&value, &policy.as_bytes()[identifier.len()..]].concat());
-        }
-        value.extend_from_slice(b"\";r=");
-        value.extend_from_slice(itoa::Buffer::new().format(remaining).as_bytes());
-        value.extend_from_slice(b";t=");
-        value.extend_from_slice(itoa::Buffer::new().format(seconds).as_bytes());
-        sink.append_field(&STATUS, &value);
+        let numbered = (!sink.try_insert_field(&POLICY, policy))
+            .then(|| self.template.append_numbered_policy(sink));
+        let (mut remaining_buffer, mut seconds_buffer) = (itoa::Buffer::new(), itoa::Buffer::new());
+        let [identifier, remaining, seconds] = [
+            numbered.as_ref().unwrap_or(identifier),
+            remaining_buffer.format(remaining),
+            seconds_buffer.format(seconds),
+        ];
+        // With an exact capacity, the value takes the allocation over.
+        let mut value =
+            String::with_capacity(identifier.len() + remaining.len() + seconds.len() + 7);
+        value.push_str(identifier);
+        value.push_str("\";r=");
+        value.push_str(remaining);
+        value.push_str(";t=");
+        value.push_str(seconds);
+        sink.append_field(&STATUS, value);
     }
 
     /// These hold one limit, so the tightest layer writes all three.
@@ -176,7 +189,7 @@ pub trait FieldSink {
     /// Returns false, and changes nothing, if there is such a field already.
     fn try_insert_field(&mut self, name: &FieldName, value: &HeaderValue) -> bool;
 
-    fn append_field(&mut self, name: &FieldName, value: &[u8]);
+    fn append_field(&mut self, name: &FieldName, value: String);
 
     fn replace_field(&mut self, name: &FieldName, value: &[u8]);
 
@@ -193,8 +206,8 @@ impl FieldSink for HeaderMap {
     }
 
     #[inline]
-    fn append_field(&mut self, name: &FieldName, value: &[u8]) {
-        self.append(&name.0, to_header_value(value));
+    fn append_field(&mut self, name: &FieldName, value: String) {
+        self.append(&name.0, value.try_into().expect("names are escaped to printable ASCII"));
     }
 
     fn replace_field(&mut self, name: &FieldName, value: &[u8]) {

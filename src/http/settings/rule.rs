@@ -13,6 +13,9 @@ use crate::policy::{AnyPolicy, Policy, list_members};
 /// The members of a policy.
 pub type PolicyList = SmallVec<[AnyPolicy; 1]>;
 
+/// Adds the members of the policy that it selects, if any. They are large, so they are not returned.
+type PolicySelector = Arc<dyn Fn(&RequestHead<'_>, &mut PolicyList) + Send + Sync>;
+
 /// What a rule, or one of its keys, may use.
 #[derive(Clone)]
 pub enum Rates {
@@ -129,7 +132,7 @@ pub struct Rule {
     pub(crate) max_keys: Option<usize>,
     pub(crate) dry_run: bool,
     pub(crate) overrides: Vec<(String, Rates)>,
-    pub(crate) policy_selector: Option<Extractor<Option<PolicyList>>>,
+    pub(crate) policy_selector: Option<PolicySelector>,
     /// Each with the name of its field.
     pub(crate) requirements: Vec<(String, Requirement)>,
     pub(crate) conditions: Vec<Extractor<bool>>,
@@ -300,8 +303,10 @@ impl Rule {
         select: impl Fn(&RequestHead<'_>) -> Option<P> + Send + Sync + 'static,
     ) -> Self {
         Self {
-            policy_selector: Some(Arc::new(move |request| {
-                select(request).map(|policy| list_members(policy).collect())
+            policy_selector: Some(Arc::new(move |request, policies| {
+                if let Some(policy) = select(request) {
+                    list_members(policy).for_each(|member| policies.push(member));
+                }
             })),
             ..self
         }
