@@ -109,6 +109,7 @@ impl<K: Hash + Eq + Clone, P: Policy, S: BuildHasher> ShardGuard<'_, K, P, S> {
     }
 
     /// As `create_word`, or else `create_entry`.
+    #[cfg(feature = "serde")]
     pub fn create_state<'a>(
         &self,
         key: (u64, &K),

@@ -90,6 +90,7 @@ pub fn reserve_keys(
         if reservation.groups.is_empty() {
             poll_fn(poll_budget).await;
         }
+        reservation.estimate_refusals();
         while reservation.needs_redis() {
             if reservation.groups.is_empty() {
                 for call in reservation.calls.iter().filter(|call| needs_legacy_read(call)) {
@@ -113,6 +114,21 @@ impl Reservation {
     fn needs_redis(&self) -> bool {
         self.decisions.iter().any(Option::is_none)
             && self.decisions.iter().flatten().all(Result::is_ok)
+    }
+
+    /// After a remembered refusal, Redis is not asked. Another key may be known to have a longer wait.
+    fn estimate_refusals(&mut self) {
+        if self.decisions.iter().flatten().any(Result::is_err) {
+            for (call, decision) in self
+                .calls
+                .iter()
+                .zip(&mut self.decisions)
+                .filter(|(_, decision)| decision.is_none())
+            {
+                let ready_time = call.estimate_ready_time(0, self.requested_at);
+                *decision = ready_time.check_wait(self.requested_at, self.max_wait).err().map(Err);
+            }
+        }
     }
 
     fn submit_groups(&mut self) {

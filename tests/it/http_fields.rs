@@ -44,6 +44,31 @@ fn check_key(settings: &str, first: &str, same: &[&str], others: &[&str]) {
 }
 
 #[test]
+fn capture_is_decoded_once() {
+    check_key(
+        "path='/o/{org}', key='path:org'",
+        "GET /o/%2561b",
+        &["GET /%6f/%2561%62"],
+        &["GET /o/ab"],
+    );
+}
+
+#[test]
+fn condition_is_met_by_any_value_or_item() {
+    for (condition, request) in [
+        ("match_headers={plan='free'}", "GET / | plan: pro, FREE"),
+        ("match={'query:q'='été'}", "GET /?q=%C3%89T%C3%89"),
+        ("match_absent='query:token'", "GET /?token=&token=x"),
+    ] {
+        let layer = create_hourly(&format!("path='/**', {condition}"));
+        check_statuses(
+            &layer,
+            &[(200, request), (429, request), (200, "GET /?token=x | plan: freely")],
+        );
+    }
+}
+
+#[test]
 fn spelling_gives_no_new_key() {
     for key in ["host", "Header:Host"] {
         check_key(
@@ -271,6 +296,12 @@ fn ambiguous_settings_name_their_cause() {
     for (settings, expected) in [
         ("path='/a, /b'", "as a list"),
         ("path='GTE /a'", "none of GET"),
+        ("path='post api/a'", "leading slash"),
+        ("path='POST:/a'", "leading slash"),
+        ("path='POST/a'", "leading slash"),
+        ("path='/a', match={host='*.example.com'}", "wildcard"),
+        ("path='/a', match_present='query:a=1'", "one name"),
+        ("path='/a', exclude='10.0.0.0/8'", "exempt"),
         ("path='POST /a', methods='GET'", "match nothing"),
         ("path='/a', key='header:foo+bar'", "as a list"),
         ("path='/a', key=['ip', 'global']", "none of ip"),

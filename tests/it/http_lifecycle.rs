@@ -83,6 +83,39 @@ fn block_starts_at_first_refusal_and_is_not_extended() {
 }
 
 #[test]
+fn wait_within_max_wait_starts_no_block() {
+    let (layer, clock) = create_layer(
+        "rule=[{path='/**', rate='1/4s', max_wait='5s', block_for='1h'}, {path='/b', rate='1/2s'}]",
+    );
+    check_statuses(&layer, &[(200, "GET /b"), (429, "GET /b")]);
+    clock.advance(millis(4_000));
+    check_statuses(&layer, &[(200, "GET /a")]);
+}
+
+#[test]
+fn block_outlasts_reload_and_change_of_plan_until_reset() {
+    for (key, settings) in [
+        ("global", "rate=['2/2m', '10/h']"),
+        ("ip", "rate=['2/s', '100/day']"),
+        ("ip", "rate='1/m', overrides={'192.0.2.1'='9/day'}"),
+    ] {
+        let format_config =
+            |settings| format!("rule=[{{name='a', path='/**', key='{key}', {settings}}}]");
+        let (layer, clock) = create_layer(&format_config("rate=['1/m', '10/h'], block_for='1h'"));
+        let reload = |settings| {
+            layer.reload_config(toml::from_str(&format_config(settings)).unwrap()).unwrap()
+        };
+        check_statuses(&layer, &[(200, "GET /"), (429, "GET /")]);
+        clock.advance(millis(600_000));
+        reload(settings);
+        assert_eq!(send_line(&layer, "GET /").headers()["retry-after"], "3000", "{settings}");
+        block_on(layer.reset_key("a", "192.0.2.1"));
+        reload("rate=['1/7s', '9/7m']");
+        check_statuses(&layer, &[(200, "GET /")]);
+    }
+}
+
+#[test]
 fn request_is_in_flight_until_its_body_ends_or_is_dropped() {
     let config = "rule=[{name='a', path='/**', rate='9/h'}, {name='b', path='/**', key='header:k', max_concurrent=2, overrides={ops='unlimited'}}]";
     let (layer, _) = create_layer(config);

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use super::rule::{CompiledRule, PlanMember};
+use super::rule::{CompiledRule, Plan, PlanMember};
 use crate::algorithm::{Decision, QuotaStatus, Request};
 use crate::http::state::client_key::ClientKey;
 use crate::http::state::rates::{LocalStore, Table};
@@ -50,6 +50,18 @@ pub fn keep_tightest(tightest: &mut Tightest, index: usize, status: QuotaStatus)
     if tightest.is_none_or(is_tighter) {
         *tightest = Some((index, status));
     }
+}
+
+/// A charge of no permits for each of the plan's rates.
+pub fn list_charges<'a>(
+    rule: &'a Arc<CompiledRule>,
+    plan: &'a Plan,
+    key: &ClientKey,
+) -> Vec<Charge<'a>> {
+    plan.get_members()
+        .iter()
+        .map(|member| Charge::new(rule, Cow::Borrowed(member), key.clone(), 0))
+        .collect()
 }
 
 impl RuleStore<'_> {

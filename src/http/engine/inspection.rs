@@ -1,12 +1,12 @@
 //! What an operator can read and change of one rule's clients.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::charge::{Charge, RuleStore};
-use super::rule::{CompiledRule, Plan};
+use super::block::start_block;
+use super::charge::{RuleStore, list_charges};
+use super::rule::CompiledRule;
 use super::rule_set::RuleSet;
 use crate::algorithm::QuotaStatus;
 use crate::http::request::key::KeyValue;
@@ -18,17 +18,6 @@ use crate::rate::Rate;
 use crate::sync::lock_mutex;
 
 type RateStatuses = Vec<(Rate, QuotaStatus)>;
-
-fn list_charges<'a>(
-    rule: &'a Arc<CompiledRule>,
-    plan: &'a Plan,
-    key: &ClientKey,
-) -> Vec<Charge<'a>> {
-    plan.get_members()
-        .iter()
-        .map(|member| Charge::new(rule, Cow::Borrowed(member), key.clone(), 0))
-        .collect()
-}
 
 async fn load_quota(store: RuleStore<'_>) -> QuotaStatus {
     #[cfg(feature = "redis")]
@@ -68,13 +57,10 @@ fn collect_limited_keys(rule: &CompiledRule) -> Vec<(ClientKey, Status)> {
         return crate::http::state::remote::collect_cached_keys(&rule.rates);
     }
     let mut keys = Vec::new();
-    for (_, state) in rule.rates.collect_states() {
-        match state.local.get() {
-            Some(LocalStore::Global(limiter)) => keys.push((0, limiter.get_status())),
-            Some(LocalStore::Keyed(table)) => keys.extend(table.iter_limited_keys()),
-            None => {}
-        }
-    }
+    rule.rates.visit_stores(|store| match store {
+        LocalStore::Global(limiter) => keys.push((0, limiter.get_status())),
+        LocalStore::Keyed(table) => keys.extend(table.iter_limited_keys()),
+    });
     keys.into_iter().map(|(key, status)| (ClientKey::from_local(key), status)).collect()
 }
 
@@ -87,7 +73,11 @@ impl RuleSet {
     fn find_clients(&self, rule: &str, key: &str) -> Option<(Arc<CompiledRule>, Vec<ClientKey>)> {
         let rule = self.find_rule(rule)?;
         let keys = match ClientKey::parse_label(key, rule.state.is_remote()) {
-            Some(key) => vec![key],
+            // A digest from Redis does not show which override it has.
+            Some(key) => {
+                let is_same = |other: &&ClientKey| other.format_label() == key.format_label();
+                vec![rule.remote_override_keys.iter().find(is_same).unwrap_or(&key).clone()]
+            }
             None => self.with_rules(|rules| rule.parse_keys(key, &rules.resolver)),
         };
         (!keys.is_empty()).then_some((rule, keys))
@@ -163,20 +153,11 @@ impl RuleSet {
     /// Returns whether the client has a rate there and, on Redis, whether the server confirmed it.
     pub async fn block_key(&self, rule: &str, key: &str, duration: Duration) -> bool {
         let Some((rule, keys)) = self.find_clients(rule, key) else { return false };
-        let mut charges = Vec::new();
-        for key in &keys {
-            charges.extend(
-                rule.iter_possible_plans(key.local).flat_map(|plan| list_charges(&rule, plan, key)),
-            );
-        }
-        let mut is_confirmed = !charges.is_empty();
-        for charge in &charges {
-            let supplies_policy = rule.overrides.contains_key(&charge.key.local);
-            let confirmation =
-                charge.select_store(supplies_policy).block_key(to_nanos(duration), true);
-            if let Some(confirmation) = confirmation {
-                is_confirmed &= confirmation.await;
-            }
+        let mut plans = keys.iter().flat_map(|key| rule.iter_possible_plans(key.local));
+        let mut is_confirmed = plans.any(|plan| !plan.get_members().is_empty());
+        let start = |key| start_block(&rule, key, to_nanos(duration), true);
+        for confirmation in keys.iter().flat_map(start).collect::<Vec<_>>() {
+            is_confirmed &= confirmation.await;
         }
         is_confirmed
     }
@@ -188,13 +169,7 @@ impl RuleSet {
         #[cfg_attr(not(feature = "redis"), expect(unused_mut))]
         let mut is_confirmed = true;
         for key in &keys {
-            for (_, state) in rule.rates.collect_states() {
-                match state.local.get() {
-                    Some(LocalStore::Global(limiter)) => limiter.reset(),
-                    Some(LocalStore::Keyed(table)) => table.reset(&key.local),
-                    None => {}
-                }
-            }
+            rule.state.reset_key(&rule.rates, key.local);
             #[cfg(feature = "redis")]
             if let Some(remote) = &rule.state.redis {
                 let keys = remote.collect_keys(&rule.rates, key);

@@ -1,6 +1,7 @@
 //! Checked rules, and the decisions that they make.
 
 pub mod admission;
+mod block;
 pub mod charge;
 pub mod decision;
 pub mod deferred;

@@ -59,6 +59,7 @@ pub struct CompiledRule {
     pub plan: Plan,
     pub key: KeySource,
     pub overrides: HashMap<u128, Plan, KeyHasher>,
+    pub remote_override_keys: Vec<ClientKey>,
     /// Empty for all.
     pub methods: Vec<Method>,
     pub conditions: Vec<Condition>,
@@ -142,6 +143,7 @@ impl CompiledRule {
             plan: Plan::Closed,
             key: compile_key(&source)?,
             overrides: HashMap::default(),
+            remote_override_keys: Vec::new(),
             methods: methods.transpose()?.unwrap_or_default(),
             conditions: compile_conditions(&source)?,
             is_settled: source.charge_statuses.is_some() || source.settles_cost,
@@ -169,6 +171,7 @@ impl CompiledRule {
                 if rule.overrides.insert(key.local, plan.clone()).is_some() {
                     return Err(format!("overrides: key {number} is the same client as another"));
                 }
+                rule.remote_override_keys.extend(rule.state.is_remote().then_some(key));
             }
         }
         rule.check_prefetch()?;

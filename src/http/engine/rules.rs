@@ -55,8 +55,11 @@ fn merge_settings(builder: &Builder) -> Settings {
 }
 
 fn parse_routes(texts: &[String], effect: Effect, setting: &str) -> Result<Vec<Route>, String> {
-    let parse = |text: &String| {
-        Route::parse_route(text, effect).map_err(|cause| format!("{setting}: {cause}"))
+    let parse = |text: &String| match effect {
+        Effect::Exclude(_) if parse_network(text).is_some() => {
+            Err(format!("{setting} takes patterns; addresses go in `exempt` or `overrides`"))
+        }
+        _ => Route::parse_route(text, effect).map_err(|cause| format!("{setting}: {cause}")),
     };
     texts.iter().map(parse).collect()
 }

@@ -74,9 +74,9 @@ impl Capture {
             .map_err(|cause| format!("the capture {{{}}} cannot be read, since {cause}", self.name))
     }
 
-    /// It is percent-decoded.
+    /// It is percent-decoded once. A path that `is_decoded` has only its slashes left escaped.
     #[inline]
-    pub fn find_value<'a>(&self, path: &'a str) -> Option<Cow<'a, [u8]>> {
+    pub fn find_value<'a>(&self, path: &'a str, is_decoded: bool) -> Option<Cow<'a, [u8]>> {
         let ((position, [before, after]), path) =
             (self.location.ok()?, path.strip_prefix('/').unwrap_or(path).as_bytes());
         let is_slash = |byte: &u8| *byte == b'/';
@@ -85,7 +85,12 @@ impl Capture {
             Position::FromEnd(index) => path.rsplit(is_slash).nth(index)?,
             Position::Rest(index) => path.splitn(index + 1, is_slash).nth(index)?,
         };
-        let decoded = Cow::from(percent_encoding::percent_decode(text));
+        let decoded = match is_decoded {
+            true => {
+                super::variants::decode_slashes(&String::from_utf8_lossy(text)).into_bytes().into()
+            }
+            false => Cow::from(percent_encoding::percent_decode(text)),
+        };
         let range = before..decoded.len().checked_sub(after)?;
         Some(match decoded {
             Cow::Borrowed(text) => text.get(range)?.into(),

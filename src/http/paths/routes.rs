@@ -6,7 +6,7 @@ use ::http::Method;
 use smallvec::SmallVec;
 
 use super::pattern::{Matches, Pattern, Patterns};
-use super::variants::{collect_variants, is_plain};
+use super::variants::{Variant, collect_variants, is_plain};
 use crate::rate::text::get_excerpt;
 
 /// Anything else is taken for a typing error, which would leave a route unlimited.
@@ -35,6 +35,7 @@ pub struct RouteMatch<'a> {
     pub rule_index: usize,
     route: &'a Route,
     path: &'a str,
+    is_decoded: bool,
 }
 
 pub type RouteMatches<'a> = SmallVec<[RouteMatch<'a>; 4]>;
@@ -76,9 +77,28 @@ pub fn split_route(text: &str) -> (Option<&str>, &str) {
     if has_methods { (Some(start.trim()), path) } else { (None, text) }
 }
 
+/// A pattern needs no leading slash, but one that starts as a method would then match nothing.
+fn check_missing_slash(path: &str) -> Result<(), String> {
+    let (word, rest) =
+        path.split_at(path.find(|symbol: char| !symbol.is_ascii_alphabetic()).unwrap_or(0));
+    let is_method = |known: &str| match rest.chars().next() {
+        Some('/') => known == word,
+        Some(' ' | '\t' | ':' | ',' | '|') => known.eq_ignore_ascii_case(word),
+        _ => false,
+    };
+    match METHODS.split(' ').any(is_method) {
+        true => {
+            Err("write a method, a space and a path with its leading slash, as in \"POST /login\""
+                .into())
+        }
+        false => Ok(()),
+    }
+}
+
 impl Route {
     pub fn parse_route(text: &str, effect: Effect) -> Result<Self, String> {
         let (methods, path) = split_route(text);
+        check_missing_slash(path.trim())?;
         let parse_names = |names: &str| {
             parse_methods(names.split([',', '|', ' ', '\t']).filter(|name| !name.is_empty()))
         };
@@ -104,7 +124,7 @@ impl Route {
 impl<'a> RouteMatch<'a> {
     pub fn find_capture(&self, name: &str) -> Option<Cow<'a, [u8]>> {
         let capture = self.route.pattern.captures.iter().find(|capture| capture.name == name)?;
-        capture.find_value(self.path)
+        capture.find_value(self.path, self.is_decoded)
     }
 }
 
@@ -139,19 +159,24 @@ impl Routes {
         &'a self,
         method: &Method,
         get_path: impl FnOnce() -> &'a str,
-        variants: &'a mut Vec<String>,
+        variants: &'a mut Vec<Variant>,
         matches: &mut RouteMatches<'a>,
     ) -> Result<(), PathTooLong> {
         let is_exempt = match &self.patterns {
-            None => select_routes(self.routes.iter(), method, "/", matches),
+            None => select_routes(self.routes.iter(), method, ("/", false), matches),
             Some(patterns) => {
                 let path = get_path();
                 if is_plain(path) {
-                    self.match_variant(patterns, method, path, matches)
+                    self.match_variant(patterns, method, (path, false), matches)
                 } else {
                     *variants = collect_variants(path).ok_or(PathTooLong)?;
-                    let is_exempt = |variant: &'a String| {
-                        self.match_variant(patterns, method, variant, matches)
+                    let is_exempt = |variant: &'a Variant| {
+                        self.match_variant(
+                            patterns,
+                            method,
+                            (&variant.path, variant.is_decoded),
+                            matches,
+                        )
                     };
                     variants.iter().map(is_exempt).filter(|is_exempt| !is_exempt).count() == 0
                 }
@@ -169,7 +194,7 @@ impl Routes {
         &'a self,
         patterns: &Patterns,
         method: &Method,
-        path: &'a str,
+        (path, is_decoded): (&'a str, bool),
         matches: &mut RouteMatches<'a>,
     ) -> bool {
         let mut numbers = Matches::new();
@@ -177,7 +202,7 @@ impl Routes {
         select_routes(
             numbers.iter().map(|number| &self.routes[*number as usize]),
             method,
-            path,
+            (path, is_decoded),
             matches,
         )
     }
@@ -188,14 +213,16 @@ impl Routes {
 fn select_routes<'a>(
     routes: impl Iterator<Item = &'a Route> + Clone,
     method: &Method,
-    path: &'a str,
+    (path, is_decoded): (&'a str, bool),
     matches: &mut RouteMatches<'a>,
 ) -> bool {
     let routes = routes.filter(|route| route.methods.is_empty() || route.methods.contains(method));
     let (mut is_exempt, mut has_exclusion, start) = (false, false, matches.len());
     for route in routes.clone() {
         match route.effect {
-            Effect::Include(rule_index) => matches.push(RouteMatch { rule_index, route, path }),
+            Effect::Include(rule_index) => {
+                matches.push(RouteMatch { rule_index, route, path, is_decoded })
+            }
             Effect::Exclude(_) => has_exclusion = true,
             Effect::Exempt => is_exempt = true,
         }

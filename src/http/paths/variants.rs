@@ -16,6 +16,11 @@ const STEPS: [fn(&str) -> String; 7] = [
     trim_final_slash,
 ];
 
+pub struct Variant {
+    pub path: String,
+    pub is_decoded: bool,
+}
+
 /// Whether the path has only one variant.
 #[inline]
 pub fn is_plain(path: &str) -> bool {
@@ -29,17 +34,19 @@ pub fn is_plain(path: &str) -> bool {
 }
 
 /// Every variant, the raw one included; or `None` if they are over the budget.
-pub fn collect_variants(path: &str) -> Option<Vec<String>> {
-    let (mut variants, mut bytes) = (vec![path.to_owned()], path.len());
-    for step in STEPS {
+pub fn collect_variants(path: &str) -> Option<Vec<Variant>> {
+    let (mut variants, mut bytes) =
+        (vec![Variant { path: path.to_owned(), is_decoded: false }], path.len());
+    for (step_index, step) in STEPS.iter().enumerate() {
         for index in 0..variants.len() {
-            let variant = step(&variants[index]);
-            if !variants.contains(&variant) {
-                bytes += variant.len();
+            let (path, is_decoded) =
+                (step(&variants[index].path), variants[index].is_decoded || step_index == 0);
+            if variants.iter().all(|variant| variant.path != path) {
+                bytes += path.len();
                 if bytes > MAX_VARIANT_BYTES {
                     return None;
                 }
-                variants.push(variant);
+                variants.push(Variant { path, is_decoded });
             }
         }
     }
@@ -52,7 +59,7 @@ pub fn decode_within_segments(path: &str) -> String {
     path.split('/').map(decode).collect::<Vec<_>>().join("/")
 }
 
-fn decode_slashes(path: &str) -> String {
+pub fn decode_slashes(path: &str) -> String {
     path.replace("%2F", "/").replace("%2f", "/")
 }
 

@@ -13,9 +13,15 @@ pub enum Condition {
     Equals(Field, Vec<Vec<u8>>),
     InNetworks(Vec<IpNet>),
     Present(Field),
-    /// No value is other than blank.
+    /// There is no value, or a blank one.
     Absent(Field),
     Custom(Extractor<bool>),
+}
+
+fn equals_in_any_case(expected: &[u8], value: &[u8]) -> bool {
+    let to_lowercase = |text| String::from_utf8_lossy(text).to_lowercase();
+    expected.eq_ignore_ascii_case(value)
+        || !expected.is_ascii() && to_lowercase(expected) == to_lowercase(value)
 }
 
 impl Condition {
@@ -30,6 +36,14 @@ impl Condition {
         };
         if field == Field::Ip {
             return values.iter().map(parse).collect::<Result<_, _>>().map(Self::InNetworks);
+        }
+        if field == Field::Host
+            && let Some(host) = values.iter().find(|host| host.contains(['*', '/']))
+        {
+            return Err(format!(
+                "match: the host {:?} must be one name, with no scheme or wildcard",
+                get_excerpt(host)
+            ));
         }
         let values = values
             .iter()
@@ -53,20 +67,25 @@ impl Condition {
         };
         match self {
             Self::Equals(field, expected) => has_value(field, &|value| {
-                let is_expected =
-                    |value: &[u8]| expected.iter().any(|other| other.eq_ignore_ascii_case(value));
-                let media_type =
-                    value.split(|byte| *byte == b';').next().unwrap_or_default().trim_ascii();
-                is_expected(value)
-                    || matches!(field, Field::Header(name) if name == CONTENT_TYPE)
-                        && is_expected(media_type)
+                let is_expected = |value: &[u8]| {
+                    expected.iter().any(|other| equals_in_any_case(other, value.trim_ascii()))
+                };
+                let Field::Header(name) = field else { return is_expected(value) };
+                // A proxy may join a header's lines with commas.
+                let is_item_expected = |item: &[u8]| match name == CONTENT_TYPE {
+                    true => item.split(|byte| *byte == b';').take(1).any(is_expected),
+                    false => is_expected(item),
+                };
+                is_expected(value) || value.split(|byte| *byte == b',').any(is_item_expected)
             }),
             Self::InNetworks(networks) => {
                 let client = request.resolver.find_client(request.head);
                 client.is_none_or(|client| contains_address(networks, client.address))
             }
             Self::Present(field) => has_value(field, &|_| true),
-            Self::Absent(field) => !has_value(field, &|value| !value.is_empty()),
+            Self::Absent(field) => {
+                !has_value(field, &|_| true) || has_value(field, &<[u8]>::is_empty)
+            }
             Self::Custom(accepts) => accepts(request.head),
         }
     }

@@ -70,6 +70,12 @@ impl Field {
         let (kind, name) =
             text.split_once(':').map_or((text, None), |(kind, name)| (kind, Some(name.trim())));
         Ok(match (normalize_choice(kind).as_str(), name) {
+            ("query" | "cookie" | "attribute", Some(name)) if name.contains(['=', '|']) => {
+                return Err(format!(
+                    "the field {:?} must be one name; write several as a list, and a value under `match`",
+                    get_excerpt(text)
+                ));
+            }
             ("ip", None) => Self::Ip,
             ("host", None) => Self::Host,
             // HTTP/2 has no such header.

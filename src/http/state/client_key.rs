@@ -45,7 +45,7 @@ impl ClientKey {
     }
 
     pub fn from_local(local: u128) -> Self {
-        Self { local, ..Self::new(KeyValue::Everybody, false) }
+        Self::new(KeyValue::Address(local), false)
     }
 
     /// An address, or `#` and a digest.

@@ -40,6 +40,15 @@ pub enum LocalStore {
     Keyed(Box<Table>),
 }
 
+impl LocalStore {
+    pub fn pause_key(&self, key: u128, duration: std::time::Duration) {
+        match self {
+            Self::Global(limiter) => limiter.pause_grants(duration),
+            Self::Keyed(table) => table.select_key(&key).pause_grants(duration),
+        }
+    }
+}
+
 /// The limits for one rate.
 #[derive(Default)]
 pub struct RateState {
@@ -80,12 +89,16 @@ impl RuleRates {
         lock_mutex(&self.states).clone()
     }
 
+    pub fn visit_stores(&self, visit: impl FnMut(&LocalStore)) {
+        self.collect_states().iter().filter_map(|(_, state)| state.local.get()).for_each(visit);
+    }
+
     pub fn visit_tables(&self, mut visit: impl FnMut(&Table)) {
-        for (_, state) in self.collect_states() {
-            if let Some(LocalStore::Keyed(table)) = state.local.get() {
+        self.visit_stores(|store| {
+            if let LocalStore::Keyed(table) = store {
                 visit(table);
             }
-        }
+        });
     }
 
     /// The state that takes over a saved rate's, as in a reload. `was_single` is as `is_single`.

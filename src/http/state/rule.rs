@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
@@ -12,7 +13,7 @@ use super::rates::{LocalStore, RateState, RuleRates};
 use super::timer::RuleClock;
 use crate::http::request::key::KeyValue;
 use crate::sync::lock_mutex;
-use crate::{AnyPolicy, KeyedLimiter, Limiter};
+use crate::{AnyPolicy, KeyedLimiter, Limiter, Rate, TokenBucket};
 
 /// The text of more keys than this, or of a longer one, is not kept.
 const MAX_NAME_COUNT: usize = 16_384;
@@ -28,6 +29,8 @@ pub struct RuleState {
     pub is_global: bool,
     clock: RuleClock,
     max_keys: Mutex<Option<usize>>,
+    /// In process, the keys that are blocked. Decisions do not read it, but a new store starts from it.
+    blocks: OnceLock<Box<KeyedLimiter<u128, TokenBucket, RuleClock>>>,
     pub in_flight: OnceLock<Arc<InFlightCounts>>,
     /// The text of keys that have been refused, by their digests.
     pub key_names: Mutex<HashMap<u128, String>>,
@@ -44,6 +47,7 @@ impl RuleState {
             is_global,
             clock,
             max_keys: Mutex::default(),
+            blocks: OnceLock::new(),
             in_flight: OnceLock::new(),
             key_names: Mutex::default(),
             #[cfg(feature = "redis")]
@@ -77,11 +81,39 @@ impl RuleState {
 
     #[cold]
     fn create_store(&self, policy: AnyPolicy) -> LocalStore {
-        if self.is_global {
-            return LocalStore::Global(Box::new(Limiter::with_clock(policy, self.clock.clone())));
+        let store = match self.is_global {
+            true => LocalStore::Global(Box::new(Limiter::with_clock(policy, self.clock.clone()))),
+            false => LocalStore::Keyed(self.create_table(policy)),
+        };
+        for (key, status) in
+            self.blocks.get().into_iter().flat_map(|blocks| blocks.iter_limited_keys())
+        {
+            store.pause_key(key, status.reset_after);
         }
+        store
+    }
+
+    fn create_table<P: crate::Policy>(&self, policy: P) -> Box<KeyedLimiter<u128, P, RuleClock>> {
         let table = KeyedLimiter::with_clock(policy, self.clock.clone());
-        LocalStore::Keyed(Box::new(table.with_optional_max_keys(*lock_mutex(&self.max_keys))))
+        Box::new(table.with_optional_max_keys(*lock_mutex(&self.max_keys)))
+    }
+
+    /// In process.
+    pub fn block_key(&self, rates: &RuleRates, key: u128, duration: u64) {
+        let duration = Duration::from_nanos(duration);
+        let blocks =
+            self.blocks.get_or_init(|| self.create_table(TokenBucket::new(Rate::per_second(1))));
+        blocks.select_key(&key).pause_grants(duration);
+        rates.visit_stores(|store| store.pause_key(key, duration));
+    }
+
+    /// In process.
+    pub fn reset_key(&self, rates: &RuleRates, key: u128) {
+        self.blocks.get().into_iter().for_each(|blocks| blocks.reset(&key));
+        rates.visit_stores(|store| match store {
+            LocalStore::Global(limiter) => limiter.reset(),
+            LocalStore::Keyed(table) => table.reset(&key),
+        });
     }
 
     #[inline(always)]

@@ -149,6 +149,7 @@ while offset <= calls_length and scanned_count < MAX_SCANNED_COUNT do
       end
       if permits > 0 then
         algorithm.add_debt(state, permits, now + due)
+        state.report_index = report_index
         report_ttls[report_index or 0] = max(report_ttls[report_index or 0] or 0, min(due, MAX_REPORT_TTL))
       end
       state.exists, state.is_dirty = true, true
@@ -197,6 +198,8 @@ for key_index, state in pairs(states) do
     state.policy.algorithm.save_state(state)
   end
   if state.is_foreign then
+    -- A key of another type shows only when it is written, and then its report has not been applied.
+    report_ttls[state.report_index or 0] = nil
     reply_count = reply_count + 1
     replies[reply_count] = pack('<H', key_index)
   end

@@ -26,6 +26,8 @@ function bucket.change_policy(state, policy, keeps_policy, is_read)
     return state
   end
   local unused = old.tolerance - max(state.backlog, 0)
+  -- Without a backlog, a grant at this time can only follow the change, and so is refunded in full.
+  local change_time = state.backlog <= 0 and now - 0.5 or now
   if state.backlog <= 0 then
     -- As if it had expired, which a key that was reset has not.
     state.backlog = 0
@@ -42,7 +44,7 @@ function bucket.change_policy(state, policy, keeps_policy, is_read)
   local slack = unused < 0 and 0 or state.backlog / policy.interval
   max_rate = max(max_rate, old.parts / old.interval, policy.parts / policy.interval)
   slack = changed_at > 0 and min(slack, change_slack) or slack
-  state.ledger = pack(LEDGER, max(horizon, deferred_due), 0, 0, now, max_rate, slack, 0) .. records
+  state.ledger = pack(LEDGER, max(horizon, deferred_due), 0, 0, change_time, max_rate, slack, 0) .. records
   state.policy, state.is_dirty = policy, true
   return state
 end

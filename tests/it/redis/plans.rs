@@ -329,6 +329,63 @@ async fn block_holds_on_other_replica_and_is_not_extended() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn block_applies_to_unused_plan_and_to_listed_digest() {
+    let node = Node::start_node("").await;
+    let [own, plan] = [Rate::per_minute(2), Rate::per_hour(9)].map(TokenBucket::new);
+    for node in [None, Some(&node)] {
+        let rules = create_selecting_rules(node, own, plan);
+        assert!(rules.block_key("api", "a", millis(600_000)).await);
+        assert_eq!([count_granted(&rules, "a").await, count_granted(&rules, "b").await], [0, 9]);
+    }
+    for backend in list_backends(&node) {
+        let rules = create_rules(&backend, "rate='2/m', overrides={vip=['5/h', '9/day']}");
+        start_request(&rules, "vip").await.unwrap();
+        let (digest, _) = rules.list_limited_keys("api").unwrap().remove(0);
+        assert_eq!(rules.get_key_status("api", &digest).await.unwrap().remaining, 4, "{backend}");
+        assert!(rules.block_key("api", &digest, millis(600_000)).await);
+        assert_eq!(count_granted(&rules, "vip").await, 0, "{backend}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn first_request_after_reset_is_refunded() {
+    let node = Node::start_node("").await;
+    for backend in list_backends(&node) {
+        let rules = create_rules(&backend, "rate='1/h', charge_statuses=[401]");
+        start_request(&rules, "a").await.unwrap();
+        assert!(rules.reset_key("api", "a").await);
+        let admission = start_request(&rules, "a").await.unwrap();
+        admission.finish_response(StatusCode::OK, None, &mut HeaderMap::new()).await;
+        assert_eq!(count_granted(&rules, "a").await, 1, "{backend}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn remembered_refusal_advises_longest_known_wait() {
+    let node = Node::start_node("").await;
+    let config = format!(
+        "{}rule=[{{path='/**', rate='1/m'}}, {{path='/b', rate='1/h'}}]",
+        list_backends(&node)[1]
+    );
+    let layer = RateLimitLayer::from_config(toml::from_str(&config).unwrap()).unwrap();
+    let mut minutes = Vec::new();
+    for line in ["GET /b", "GET /a", "GET /b"] {
+        let response = crate::http::start_request(&layer, crate::http_fields::parse_request(line))
+            .await
+            .unwrap();
+        let seconds = response
+            .headers()
+            .get("retry-after")
+            .map(|value| value.to_str().unwrap().parse::<u64>().unwrap());
+        minutes.extend(seconds.map(|seconds| (seconds + 30) / 60));
+    }
+    assert_eq!(minutes, [1, 60]);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn outer_load_shedding_sees_inner_capacity() {
     use tower::{Service, ServiceBuilder, ServiceExt};
 

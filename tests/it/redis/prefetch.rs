@@ -84,7 +84,7 @@ async fn collect_grants(node: &Node, policy: impl RedisPolicy) -> Vec<[u64; 2]> 
     let (start, read_time) = (Instant::now(), || UNIX_EPOCH.elapsed().unwrap().as_micros() as u64);
     let run_process = async |(limiter, seed): (RedisLimiter<_>, u64)| {
         let (mut rng, mut grants) = (fastrand::Rng::with_seed(seed), Vec::new());
-        while start.elapsed() < millis(1_500) {
+        while start.elapsed() < millis(3_000) {
             for _ in 0..rng.u32(..400) {
                 let earliest = read_time();
                 if limiter.try_acquire("k").await.is_ok() {
@@ -102,7 +102,7 @@ async fn collect_grants(node: &Node, policy: impl RedisPolicy) -> Vec<[u64; 2]> 
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn ceiling_holds_in_every_span() {
-    const PERIOD: u64 = 400_000;
+    const PERIOD: u64 = 800_000;
     let (node, rate) = (Node::start_node("").await, Rate::new(800, millis(PERIOD / 1_000)));
     let mut grants = collect_grants(&node, TokenBucket::new(rate)).await;
     grants.sort_unstable_by_key(|[_, latest]| *latest);

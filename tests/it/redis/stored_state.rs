@@ -78,6 +78,11 @@ async fn foreign_key_is_left_alone() {
     );
     assert!(window.is_degraded() && node.run_command::<u64>("SCARD atomic-limiter:n:b:set") == 1);
     assert_eq!(node.run_command::<Vec<String>>("LRANGE atomic-limiter:n:w:list 0 -1"), ["a"]);
+    // Each of the fallback's reports is rejected, however often it is sent.
+    for _ in 0..5 {
+        tokio::time::sleep(crate::support::millis(100)).await;
+        assert_eq!(count_granted(&bucket, "set", 1).await, 0);
+    }
 }
 
 #[tokio::test]
