@@ -42,7 +42,8 @@ impl Charge {
 
     #[inline(always)]
     pub fn take_grant(&mut self) -> Grant {
-        std::mem::replace(&mut self.decision, Err(Denied::FOREVER)).unwrap_or(Grant::EMPTY)
+        let decision = std::mem::replace(&mut self.decision, Err(Denied::FOREVER));
+        decision.expect("every charge has been granted")
     }
 }
 
@@ -220,11 +221,14 @@ pub fn try_acquire_all<const N: usize>(
 ) -> Result<[Grant; N], Denied> {
     let requests = requests.map(|(limiter, permits)| (get_limit(limiter), permits));
     let mut charges = requests.each_ref().map(Charge::new);
-    if let Err(denied) = try_acquire_charges(&requests, &mut charges) {
-        let grants = decide_refused(requests.into_iter(), denied)?;
-        zip(&mut charges, grants).for_each(|(charge, grant)| charge.decision = Ok(grant));
+    // Each arm builds its own result, since the compiler copies one that they share piece by piece.
+    match try_acquire_charges(&requests, &mut charges) {
+        Ok(()) => Ok(charges.each_mut().map(Charge::take_grant)),
+        Err(denied) => {
+            let mut grants = decide_refused(requests.into_iter(), denied)?.into_iter();
+            Ok(std::array::from_fn(|_| grants.next().unwrap_or(Grant::EMPTY)))
+        }
     }
-    Ok(charges.each_mut().map(Charge::take_grant))
 }
 
 /// A key on Redis refuses every probe, so that other limiters pay nothing for it.
