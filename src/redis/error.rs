@@ -24,7 +24,7 @@ impl ConnectionError {
     }
 
     pub(super) fn from_timeout(timeout: std::time::Duration) -> Self {
-        let cause = format_args!("Redis has not replied within the timeout of {timeout:?}");
+        let cause = format!("Redis has not replied within the timeout of {timeout:?}");
         Self { is_timeout: true, ..Self::from_outage(cause) }
     }
 
