@@ -1,6 +1,6 @@
 //! Permits that are charged ahead. Each `Server` stands for a process.
 
-use std::time::{Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use atomic_limiter::http::RuleSet;
 use atomic_limiter::redis::{RedisLimiter, RedisPolicy};
@@ -80,11 +80,12 @@ async fn processes_get_exactly_the_limit_whether_they_prefetch_or_not() {
 
 /// Each grant's earliest and latest time since the epoch, in microseconds. Callers pause at random, so
 /// that they hold permits while the limit recovers.
-async fn collect_grants(node: &Node, policy: impl RedisPolicy) -> Vec<[u64; 2]> {
+async fn collect_grants(policy: impl RedisPolicy, duration: Duration) -> Vec<[u64; 2]> {
+    let node = &Node::start_node("").await;
     let (start, read_time) = (Instant::now(), || UNIX_EPOCH.elapsed().unwrap().as_micros() as u64);
     let run_process = async |(limiter, seed): (RedisLimiter<_>, u64)| {
         let (mut rng, mut grants) = (fastrand::Rng::with_seed(seed), Vec::new());
-        while start.elapsed() < millis(3_000) {
+        while start.elapsed() < duration {
             for _ in 0..rng.u32(..400) {
                 let earliest = read_time();
                 if limiter.try_acquire("k").await.is_ok() {
@@ -99,31 +100,42 @@ async fn collect_grants(node: &Node, policy: impl RedisPolicy) -> Vec<[u64; 2]> 
     join_all([first, second, plain].into_iter().zip(0..).map(run_process)).await.concat()
 }
 
-#[tokio::test]
-#[ignore = "needs redis-server"]
-async fn ceiling_holds_in_every_span() {
-    const PERIOD: u64 = 800_000;
-    let (node, rate) = (Node::start_node("").await, Rate::new(800, millis(PERIOD / 1_000)));
-    let mut grants = collect_grants(&node, TokenBucket::new(rate)).await;
+/// Asserts the ceiling, and returns whether the callers got the rate of 800 in `period` microseconds.
+async fn check_bucket_spans(period: u64) -> bool {
+    let rate = Rate::new(800, Duration::from_micros(period));
+    let mut grants = collect_grants(TokenBucket::new(rate), rate.period() * 15 / 4).await;
     grants.sort_unstable_by_key(|[_, latest]| *latest);
     for [start, _] in grants.iter().step_by(3) {
         for ([_, latest], count) in grants.iter().filter(|[earliest, _]| earliest >= start).zip(1..)
         {
             assert!(
-                count <= 801 + (latest - start) * 800 / PERIOD,
+                count <= 801 + (latest - start) * 800 / period,
                 "{count} in {} µs",
                 latest - start
             );
         }
     }
-    assert!(grants.len() > 2_000, "{}", grants.len());
+    grants.len() > 2_000
+}
 
+/// As `check_bucket_spans`.
+async fn check_fixed_windows(period: u64) -> bool {
+    let rate = Rate::new(800, Duration::from_micros(period));
     let mut counts = std::collections::HashMap::<u64, u64>::new();
-    for [earliest, latest] in collect_grants(&node, FixedWindow::new(rate)).await {
-        *counts.entry(latest / PERIOD).or_default() +=
-            u64::from(earliest / PERIOD == latest / PERIOD);
+    for [earliest, latest] in collect_grants(FixedWindow::new(rate), rate.period() * 15 / 4).await {
+        *counts.entry(latest / period).or_default() +=
+            u64::from(earliest / period == latest / period);
     }
-    assert!((700..=800).contains(counts.values().max().unwrap()), "{counts:?}");
+    assert!(counts.values().all(|count| *count <= 800), "{counts:?}");
+    counts.values().any(|count| *count >= 700)
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn ceiling_holds_in_every_span() {
+    // On a busy machine, the callers ask often enough only for the slower rate.
+    assert!(check_bucket_spans(400_000).await || check_bucket_spans(4_000_000).await);
+    assert!(check_fixed_windows(400_000).await || check_fixed_windows(4_000_000).await);
 }
 
 #[tokio::test]
