@@ -220,15 +220,10 @@ pub fn try_acquire_all<const N: usize>(
     requests: [(&dyn SyncRateLimiter, u64); N],
 ) -> Result<[Grant; N], Denied> {
     let requests = requests.map(|(limiter, permits)| (get_limit(limiter), permits));
-    let mut charges = requests.each_ref().map(Charge::new);
-    // Each arm builds its own result, since the compiler copies one that they share piece by piece.
-    match try_acquire_charges(&requests, &mut charges) {
-        Ok(()) => Ok(charges.each_mut().map(Charge::take_grant)),
-        Err(denied) => {
-            let mut grants = decide_refused(requests.into_iter(), denied)?.into_iter();
-            Ok(std::array::from_fn(|_| grants.next().unwrap_or(Grant::EMPTY)))
-        }
-    }
+    try_acquire_array(requests, |denied| {
+        let grants = decide_refused(requests.into_iter(), denied)?;
+        Ok(grants.try_into().expect("each request has a grant"))
+    })
 }
 
 /// A key on Redis refuses every probe, so that other limiters pay nothing for it.
@@ -247,10 +242,13 @@ fn decide_refused(
 #[inline(always)]
 fn try_acquire_array<const N: usize>(
     requests: [(&dyn Limit, u64); N],
+    handle_refusal: impl FnOnce(Denied) -> Result<[Grant; N], Denied>,
 ) -> Result<[Grant; N], Denied> {
     let mut charges = requests.each_ref().map(Charge::new);
-    try_acquire_charges(&requests, &mut charges)
-        .map(|()| charges.each_mut().map(Charge::take_grant))
+    match try_acquire_charges(&requests, &mut charges) {
+        Ok(()) => Ok(charges.each_mut().map(Charge::take_grant)),
+        Err(denied) => handle_refusal(denied),
+    }
 }
 
 /// As [`try_acquire_all`], but waits until every limit holds at the same moment.
@@ -293,7 +291,11 @@ impl<const N: usize> Future for AcquireAll<'_, N> {
             #[inline(always)]
             move || {
                 let requests = requests.map(|(limiter, permits)| (get_limit(limiter), permits));
-                if can_bypass_queues(&requests) { try_acquire_array(requests).ok() } else { None }
+                if can_bypass_queues(&requests) {
+                    try_acquire_array(requests, Err).ok()
+                } else {
+                    None
+                }
             },
             move || {
                 Box::pin(async move {
