@@ -22,7 +22,7 @@ fn read_cpu_time() -> Duration {
 fn run_waiters<F: Future<Output = ()> + Send + 'static>(
     task_count: u32,
     burst: u32,
-    create_task: impl Fn() -> F,
+    mut create_task: impl FnMut() -> F,
 ) -> [f64; 2] {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let (start, cpu_time) = (Instant::now(), read_cpu_time());
@@ -53,6 +53,13 @@ pub fn time_waiting(report: &mut Report) {
             let limiters = limiters.clone();
             async move { assert!(acquire_all([(&limiters[0], 1), (&limiters[1], 1)]).await.is_ok()) }
         });
+        let mut indices = 0_u32..;
+        let start = std::cell::LazyCell::new(tokio::time::Instant::now);
+        let timers = run_waiters(task_count, burst, || {
+            let delay = rate.period() * indices.next().unwrap().saturating_sub(burst) / task_count;
+            let deadline = *start + delay;
+            async move { tokio::time::sleep_until(deadline).await }
+        });
         let create_governor =
             || RateLimiter::direct(to_quota(rate).allow_burst(NonZeroU32::new(burst).unwrap()));
         for (name, ours, limit_count) in [("waiters", ours, 1), ("waiters on two limits", joint, 2)]
@@ -72,6 +79,7 @@ pub fn time_waiting(report: &mut Report) {
                 let figures: Vec<_> = [("", ours[index])]
                     .into_iter()
                     .chain(theirs.map(|theirs| ("governor", theirs[index])))
+                    .chain((index == 1).then_some(("bare tokio timers", timers[1])))
                     .collect();
                 report.add_figures(format!("{task_count} {name} served in 1 s, {unit}"), &figures);
             }

@@ -205,10 +205,12 @@ impl Entries {
 
     /// The first entry from `ticket` on. Nearly every caller is the oldest or the newest.
     fn find_next(&self, ticket: u64) -> Option<&Entry> {
-        let (first, last) = (self.by_ticket.first_key_value()?, self.by_ticket.last_key_value()?);
-        let (_, entry) = match ticket {
-            _ if ticket <= *first.0 => first,
-            _ if ticket >= *last.0 => Some(last).filter(|_| ticket == *last.0)?,
+        let first = self.get_first()?;
+        if ticket <= first.request.ticket {
+            return Some(first);
+        }
+        let (_, entry) = match self.by_ticket.last_key_value()? {
+            last if ticket >= *last.0 => Some(last).filter(|_| ticket == *last.0)?,
             _ => self.by_ticket.range(ticket..).next()?,
         };
         Some(entry)
