@@ -7,15 +7,18 @@ use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
+use super::decision::KeySlot;
 use super::entry::Debts;
 use super::guard::NewState;
+use super::plans::DEFAULT_PLAN;
 use super::{KeyHandle, KeyedLimiter};
-use crate::algorithm::{Debt, QuotaStatus};
+use crate::algorithm::{Debt, QuotaStatus, Request};
 use crate::clock::Clock;
 use crate::limiter::limit::Limit;
 use crate::outcome::Denied;
 use crate::policy::Policy;
 use crate::store::MAX_MEMBERS;
+use crate::store::multi::Probe;
 
 impl<K: Hash + Eq + Clone, P: Policy, C: Clock, S: BuildHasher> KeyedLimiter<K, P, C, S> {
     /// A limiter with this cap, or with the default budget.
@@ -52,16 +55,37 @@ where
     C: Clock,
     S: BuildHasher,
 {
+    /// As `probe_request`, with the key's slot in `limiter`, which is this handle's, if it needs no change for the request.
+    pub(crate) fn probe_and_keep_slot<'a>(
+        &self,
+        limiter: &'a KeyedLimiter<K, P, C, S>,
+        permits: u64,
+        max_wait: u64,
+    ) -> (Probe, Option<KeySlot<'a, K, P>>) {
+        let (keys, time) = (&limiter.table, limiter.timeline.get_reader());
+        if let Some(table) = keys.tables.try_load_cell(keys.get_shard_index(self.hash))
+            && let Some((index, word)) =
+                table.slots.find_key(self.hash, |stored| stored.borrow() == self.key)
+            && let Some(state) = table.get_state(&keys.plans, index, word)
+            && self.accepts_state(&state, DEFAULT_PLAN, &time)
+            && let Ok(probe) = self.probe_state(state, &Request::new(permits, max_wait), &time)
+        {
+            return (probe, Some(KeySlot { table, index }));
+        }
+        (self.probe_request(permits, max_wait), None)
+    }
+
     /// As `try_acquire_n`, but also returns the status that the grant left, if `needs_status` is set.
     #[inline(always)]
     pub(crate) fn try_acquire_with_status(
         &self,
+        found: Option<KeySlot<'_, K, P>>,
         permits: u64,
         as_of: Option<u64>,
         needs_status: bool,
     ) -> Result<(crate::Grant, Option<QuotaStatus>), Denied> {
         let mut status = None;
-        let grant = self.try_acquire_observed(permits, as_of, |algorithm, word, now| {
+        let grant = self.try_acquire_observed(found, permits, as_of, |algorithm, word, now| {
             status = needs_status.then(|| algorithm.get_status(word, now));
         })?;
         Ok((grant, status.or_else(|| needs_status.then(|| { *self }.get_quota()))))

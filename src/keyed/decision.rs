@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::KeyHandle;
 use super::entry::KeyEntry;
 use super::lookup::Access;
+use super::memory::CellGuard;
 use super::plans::{DEFAULT_PLAN, tag_state_id};
 use super::shard::ShardTable;
 use super::state::{InlineKey, KeyState};
@@ -15,8 +16,15 @@ use crate::algorithm::{InlineAlgorithm, Request, Reservation};
 use crate::clock::Clock;
 use crate::outcome::{Denied, Grant};
 use crate::policy::Policy;
-use crate::state::UpdateError;
-use crate::store::Attempt;
+use crate::state::{Retired, UpdateError};
+use crate::store::multi::Probe;
+use crate::store::{Attempt, ReadTime};
+
+/// Where a lookup has found a key. If the key moves later, the word there is retired, as it may be during any call.
+pub struct KeySlot<'a, K, P: Policy> {
+    pub(super) table: CellGuard<'a, ShardTable<K, P>>,
+    pub(super) index: usize,
+}
 
 impl<K, Q, P, C, S> KeyHandle<'_, K, Q, P, C, S>
 where
@@ -39,28 +47,54 @@ where
         reservation.into_grant(stamp, permits, is_ordered)
     }
 
-    /// One attempt on a known key, then the rest out of line. After a grant from an inline word,
-    /// `observe` may get the algorithm, the new word and the time.
+    #[inline(always)]
+    pub(super) fn probe_state(
+        &self,
+        state: KeyState<P>,
+        request: &Request,
+        time: ReadTime,
+    ) -> Result<Probe, Retired> {
+        if let KeyState::Inline(key) = &state
+            && let now = time()
+            && key.algorithm.fits_now(key.observed.get_value(), now, request.permits)
+        {
+            return Ok(Probe::ready(now));
+        }
+        state.read_store(self.limiter.table.get_state_id(self.hash), |store| {
+            store.probe_request(request, true, time)
+        })
+    }
+
+    /// One attempt on a known key, then the rest out of line. `found` is from this key's probe. After a grant
+    /// from an inline word, `observe` may get the algorithm, the new word and the time.
     #[inline(always)]
     pub(super) fn try_acquire_observed(
         &self,
+        found: Option<KeySlot<'_, K, P>>,
         permits: u64,
         as_of: Option<u64>,
         observe: impl FnOnce(InlineAlgorithm, u64, u64),
     ) -> Result<Grant, Denied> {
         let keys = &self.limiter.table;
         let (mut had_conflict, mut has_slot) = (false, true);
+        let found_index = found.as_ref().map(|slot| slot.index);
         if permits > 0
-            && let Some(table) = keys.tables.try_load_cell(keys.get_shard_index(self.hash))
+            && let Some(table) = match found {
+                Some(slot) => Some(slot.table),
+                None => keys.tables.try_load_cell(keys.get_shard_index(self.hash)),
+            }
         {
             if self.expects_entry(&table) {
                 table.prefetch_entries(self.hash);
             }
-            let slot = table.slots.find_key(
-                self.hash,
-                #[inline(always)]
-                |stored| stored.borrow() == self.key,
-            );
+            let slot = match found_index {
+                Some(index) => Some((index, table.slots.get_word(index))),
+                None => table.slots.find_key(
+                    self.hash,
+                    #[inline(always)]
+                    |stored| stored.borrow() == self.key,
+                ),
+            };
             has_slot = slot.is_some();
             let time = self.limiter.timeline.get_reader();
             let state = match slot {

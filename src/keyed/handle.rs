@@ -140,7 +140,7 @@ where
 {
     #[inline(always)]
     fn try_acquire_now(&self, permits: u64, as_of: Option<u64>) -> Result<Grant, Denied> {
-        self.try_acquire_observed(permits, as_of, |_, _, _| {})
+        self.try_acquire_observed(None, permits, as_of, |_, _, _| {})
     }
 
     fn try_reserve(&self, request: Request) -> Result<Grant, Denied> {
@@ -158,15 +158,7 @@ where
     #[inline]
     fn probe_request(&self, permits: u64, max_wait: u64) -> Probe {
         self.read_state(Access::Request { permits }, |state, time| {
-            if let KeyState::Inline(key) = &state
-                && let now = time()
-                && key.algorithm.fits_now(key.observed.get_value(), now, permits)
-            {
-                return Ok(Probe::ready(now));
-            }
-            state.read_store(self.get_state_id(), |store| {
-                store.probe_request(&Request::new(permits, max_wait), true, time)
-            })
+            self.probe_state(state, &Request::new(permits, max_wait), time)
         })
     }
 

@@ -29,6 +29,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+#[cfg(feature = "http")]
+pub use decision::KeySlot;
 use entry::KeyEntry;
 pub use handle::KeyHandle;
 pub use hasher::KeyHasher;

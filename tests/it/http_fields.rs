@@ -44,6 +44,23 @@ fn check_key(settings: &str, first: &str, same: &[&str], others: &[&str]) {
 }
 
 #[test]
+fn each_combination_of_repeated_fields_is_charged_once() {
+    check_key(
+        "path='/**', key=['query:a', 'query:b']",
+        "GET /?a=1&a=2&a=1&b=1&b=3&b=4",
+        &[
+            "GET /?a=1&b=1",
+            "GET /?a=1&b=3",
+            "GET /?a=1&b=4",
+            "GET /?a=2&b=1",
+            "GET /?a=2&b=3",
+            "GET /?a=2&b=4",
+        ],
+        &["GET /?a=3&b=1", "GET /?a=1&b=2"],
+    );
+}
+
+#[test]
 fn capture_is_decoded_once() {
     check_key(
         "path='/o/{org}', key='path:org'",

@@ -83,6 +83,23 @@ fn block_starts_at_first_refusal_and_is_not_extended() {
 }
 
 #[test]
+fn later_rates_hold_while_their_tables_grow_on_other_threads() {
+    for policy in ["token-bucket", "sliding-window"] {
+        let (layer, _) = create_layer(&format!(
+            "rule=[{{path='/**', key='query:k', policy='{policy}', rate=['3/h', '9/day'], overrides={{7=['2/h', '9/day']}}}}]"
+        ));
+        let count_granted = || {
+            let lines = (0..2_000).flat_map(|key| std::iter::repeat_n(format!("GET /?k={key}"), 3));
+            lines.filter(|line| send_line(&layer, line).status() == 200).count()
+        };
+        let counts = std::thread::scope(|scope| {
+            [(); 3].map(|()| scope.spawn(count_granted)).map(|thread| thread.join().unwrap())
+        });
+        assert_eq!(counts.iter().sum::<usize>(), 3 * 2_000 - 1, "{policy}");
+    }
+}
+
+#[test]
 fn wait_within_max_wait_starts_no_block() {
     let (layer, clock) = create_layer(
         "rule=[{path='/**', rate='1/4s', max_wait='5s', block_for='1h'}, {path='/b', rate='1/2s'}]",

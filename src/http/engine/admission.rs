@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use ::http::{HeaderMap, StatusCode};
 
-use super::charge::{Charge, ChargesDecision, Tightest, reserve_locally};
+use super::charge::{Charge, ChargesDecision, OwnedCharge, Tightest, borrow_charges};
 use super::rejection::RuleRefusal;
+use super::reservation::reserve_locally;
 use super::rule::CompiledRule;
 use super::rules::CompiledRules;
 use crate::http::response::cost::{
@@ -55,9 +56,9 @@ pub struct AdmissionDetails {
     pub in_flight: Vec<InFlightRequest>,
     /// Until the request is admitted: the rules that only count it, and each dry run's charges.
     pub rules_without_rate: Vec<Arc<CompiledRule>>,
-    pub dry_runs: Vec<Vec<Charge<'static>>>,
+    pub dry_runs: Vec<Vec<OwnedCharge>>,
     pub dry_run_refusals: Vec<RuleRefusal>,
-    held_charges: Vec<Charge<'static>>,
+    held_charges: Vec<OwnedCharge>,
     /// The index in `held_charges` of the charge that the fields describe.
     described_index: Option<usize>,
     report: Option<ResponseReport>,
@@ -115,22 +116,24 @@ impl AdmissionDetails {
 
     /// In process.
     pub fn run_dry_runs(&mut self) {
-        for mut charges in std::mem::take(&mut self.dry_runs) {
+        for charges in std::mem::take(&mut self.dry_runs) {
+            let mut charges = borrow_charges(&charges);
             let max_wait = charges[0].rule.source.max_wait;
             let decision = reserve_locally(&mut charges, max_wait, false);
             self.record_dry_run(&mut charges, decision);
         }
     }
 
-    pub fn record_dry_run(
-        &mut self,
-        charges: &mut Vec<Charge<'static>>,
-        decision: ChargesDecision,
-    ) {
+    pub fn record_dry_run(&mut self, charges: &mut [Charge<'_>], decision: ChargesDecision) {
         match decision {
             Ok(_) => {
                 charges[0].rule.record_grant();
-                self.held_charges.extend(charges.drain(..).filter(|charge| charge.rule.is_settled));
+                self.held_charges.extend(
+                    charges
+                        .iter_mut()
+                        .filter(|charge| charge.rule.is_settled)
+                        .map(Charge::take_owned),
+                );
             }
             Err(refusal) => self.dry_run_refusals.push(RuleRefusal::from_charges(charges, refusal)),
         }
@@ -178,8 +181,12 @@ impl AdmissionDetails {
                         .saturating_sub(actual_permits);
                 }
                 // Without the plan, which a reload or another request may have replaced since.
-                confirmations
-                    .extend(charge.select_store(false).settle_grant(&charge.grant, actual_permits));
+                confirmations.extend(
+                    charge
+                        .to_charge()
+                        .select_store(false)
+                        .settle_grant(&charge.grant, actual_permits),
+                );
             }
             false
         });

@@ -2,29 +2,39 @@
 
 use std::sync::Arc;
 
-use super::charge::list_charges;
-use super::rule::CompiledRule;
+use super::rule::{CompiledRule, PlanMember};
 use crate::http::state::client_key::ClientKey;
 use crate::wait::BoxFuture;
 
-/// On Redis it returns whether the server confirms each pause, as futures that need not be polled. Unless
-/// `extends_block` is set, a key that is paused there stays as it is.
+/// `refused_by` is the rate whose refusal starts the block. A key that is paused on Redis then stays as it is, since
+/// another replica may have started it. Returns whether Redis confirms each pause, as futures that need not be polled.
 pub fn start_block(
     rule: &Arc<CompiledRule>,
     key: &ClientKey,
     duration: u64,
-    extends_block: bool,
+    #[cfg_attr(not(feature = "redis"), expect(unused_variables))] refused_by: Option<
+        &Arc<PlanMember>,
+    >,
 ) -> Vec<BoxFuture<'static, bool>> {
-    if !rule.state.is_remote() {
-        rule.state.block_key(&rule.rates, key.local, duration);
-        return Vec::new();
+    #[cfg(feature = "redis")]
+    if rule.state.is_remote() {
+        use super::charge::{Charge, RuleStore};
+
+        let (supplies_policy, extends_block) =
+            (rule.overrides.contains_key(&key.local), refused_by.is_none());
+        let block_member = |member| {
+            let charge = Charge::new(rule, member, key.clone(), 0);
+            let store = charge.select_store(supplies_policy);
+            let (RuleStore::Remote(key), true) = (&store, extends_block || !store.is_paused())
+            else {
+                return None;
+            };
+            Some(Box::pin(key.block_key(duration, extends_block)) as BoxFuture<'static, bool>)
+        };
+        // The rule need not have kept the plan that has refused.
+        let members = rule.iter_possible_plans(key.local).flat_map(|plan| plan.get_members());
+        return members.chain(refused_by).filter_map(block_member).collect();
     }
-    let supplies_policy = rule.overrides.contains_key(&key.local);
-    let charges =
-        rule.iter_possible_plans(key.local).flat_map(|plan| list_charges(rule, plan, key));
-    charges
-        .filter_map(|charge| {
-            charge.select_store(supplies_policy).block_key(duration, extends_block)
-        })
-        .collect()
+    rule.state.block_key(&rule.rates, key.local, duration);
+    Vec::new()
 }

@@ -1,16 +1,16 @@
 //! Decides on one request: match the rules, build the charges, reserve them, and admit or reject it.
 
-use std::borrow::Cow;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::admission::{Admission, AdmissionDetails};
-use super::charge::{Charge, ChargesDecision, Tightest, reserve_locally};
+use super::charge::{Charge, ChargesDecision, OwnedCharge, Tightest, borrow_charges};
 use super::deferred::{reserve_charges, wait_for_charges};
 use super::rejection::{Rejection, RuleRefusal};
-use super::rule::{CompiledRule, Plan};
+use super::reservation::{reserve_locally, reserve_single};
+use super::rule::{CompiledRule, Plan, RequestPlans};
 use super::rules::CompiledRules;
 use crate::http::paths::routes::RouteMatches;
 use crate::http::request::client_ip::contains_address;
@@ -56,7 +56,7 @@ impl CompiledRules {
                 None => return Progress::Decided(Err(KeyError::MissingPeer.into())),
             },
         };
-        let member = Cow::Borrowed(&rule.plan.get_members()[0]);
+        let member = &rule.plan.get_members()[0];
         // It owns nothing, and the compiler would not inline its destructor.
         let mut charges = ManuallyDrop::new([Charge::new(
             rule,
@@ -64,7 +64,7 @@ impl CompiledRules {
             ClientKey::new(key, false),
             rule.compute_cost(head),
         )]);
-        Progress::Decided(match reserve_locally(&mut *charges, 0, self.needs_status) {
+        Progress::Decided(match reserve_single(&mut charges, self.needs_status) {
             Ok(tightest) => Ok(self.admit_request::<false>(&mut *charges, tightest, None)),
             Err(refusal) => Err(reject_charges(&ManuallyDrop::into_inner(charges), refusal)),
         })
@@ -72,9 +72,10 @@ impl CompiledRules {
 
     #[inline(never)]
     fn decide_matching(self: &Arc<Self>, head: &RequestHead<'_>) -> Progress {
+        let plans = RequestPlans::new();
         let mut charges = Charges::default();
         if let Err(rejection) =
-            self.visit_rules(head, |rule, request| charges.add_rule(rule, request))
+            self.visit_rules(head, |rule, request| charges.add_rule(rule, request, &plans))
         {
             return Progress::Decided(Err(rejection));
         }
@@ -82,7 +83,11 @@ impl CompiledRules {
         let has_dry_runs = details.as_ref().is_some_and(|details| !details.dry_runs.is_empty());
         let is_remote = self.rules[0].state.is_remote() && (has_dry_runs || !enforced.is_empty());
         if !is_remote && !enforced.iter().any(Charge::has_waiters) {
-            match reserve_locally(enforced, 0, self.needs_status) {
+            let decision = match enforced.as_mut_slice().try_into() {
+                Ok(single) => reserve_single(single, self.needs_status),
+                Err(_) => reserve_locally(enforced, 0, self.needs_status),
+            };
+            match decision {
                 Err((index, denied)) if denied.wait <= enforced[index].rule.source.max_wait => {}
                 Err(refusal) => return Progress::Decided(Err(reject_charges(enforced, refusal))),
                 Ok(tightest) => {
@@ -137,9 +142,10 @@ impl CompiledRules {
 
     async fn decide_deferred(
         self: Arc<Self>,
-        mut charges: Vec<Charge<'static>>,
+        charges: Vec<OwnedCharge>,
         mut details: Option<Box<AdmissionDetails>>,
     ) -> Outcome {
+        let mut charges = borrow_charges(&charges);
         let is_queued = !self.rules[0].state.is_remote() || charges.iter().any(Charge::has_waiters);
         let attempt: Option<ChargesDecision> =
             if is_queued { None } else { Some(reserve_charges(&mut charges, 0).await) };
@@ -154,7 +160,8 @@ impl CompiledRules {
         };
         let tightest: Tightest = decision.map_err(|refusal| reject_charges(&charges, refusal))?;
         if let Some(details) = &mut details {
-            for mut charges in std::mem::take(&mut details.dry_runs) {
+            for charges in std::mem::take(&mut details.dry_runs) {
+                let mut charges = borrow_charges(&charges);
                 let max_wait = charges[0].rule.source.max_wait;
                 let decision = reserve_charges(&mut charges, max_wait).await;
                 details.record_dry_run(&mut charges, decision);
@@ -175,6 +182,7 @@ impl<'a> Charges<'a> {
         &mut self,
         rule: &'a Arc<CompiledRule>,
         request: RuleRequest<'_>,
+        plans: &'a RequestPlans,
     ) -> Result<(), Box<Rejection>> {
         let (start, permits) = (self.enforced.len(), rule.compute_cost(request.head));
         let (mut refusal, mut is_limited) = (None, false);
@@ -183,28 +191,17 @@ impl<'a> Charges<'a> {
             #[inline(always)]
             |value| {
                 let key = rule.state.create_key(value);
-                let plan = rule.select_plan(key.local, request.head);
-                is_limited |= matches!(*plan, Plan::Rates(_));
-                if matches!(*plan, Plan::Closed) || rule.source.max_concurrent.is_some() {
-                    refusal = refusal.take().or_else(|| self.start_request(rule, &plan, key.local));
+                let plan = rule.select_plan(key.local, request.head, plans);
+                is_limited |= matches!(plan, Plan::Rates(_));
+                if matches!(plan, Plan::Closed) || rule.source.max_concurrent.is_some() {
+                    refusal = refusal.take().or_else(|| self.start_request(rule, plan, key.local));
                 }
-                match plan {
-                    Cow::Borrowed(plan) => {
-                        for member in plan.get_members() {
-                            self.add_charge(
-                                Charge::new(rule, Cow::Borrowed(member), key.clone(), permits),
-                                start,
-                            );
-                        }
-                    }
-                    Cow::Owned(plan) => crate::sync::run_cold(|| {
-                        for member in plan.get_members().iter().cloned() {
-                            self.add_charge(
-                                Charge::new(rule, Cow::Owned(member), key.clone(), permits),
-                                start,
-                            );
-                        }
-                    }),
+                for member in plan.get_members() {
+                    let is_first = self.enforced.len() == start;
+                    self.enforced.push(Charge {
+                        is_first,
+                        ..Charge::new(rule, member, key.clone(), permits)
+                    });
                 }
             },
         );
@@ -214,12 +211,6 @@ impl<'a> Charges<'a> {
                 self.finish_unusual_rule(rule, start, keys.map(|()| is_limited), refusal)
             }
         }
-    }
-
-    /// `start` is the index of its rule's first.
-    #[inline(always)]
-    fn add_charge(&mut self, charge: Charge<'a>, start: usize) {
-        self.enforced.push(Charge { is_first: self.enforced.len() == start, ..charge });
     }
 
     /// Counts the request as in flight, unless the plan is closed or the key has too many.

@@ -1,6 +1,7 @@
 //! The part of a decision that waits: for Redis, or in the queues of the rules that allow it.
 
-use super::charge::{Charge, ChargesDecision, keep_tightest, reserve_locally};
+use super::charge::{Charge, ChargesDecision, keep_tightest};
+use super::reservation::reserve_locally;
 use crate::limiter::erased::get_timed_store;
 use crate::wait::joint::{JointLimit, acquire_jointly};
 

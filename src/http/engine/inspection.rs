@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::block::start_block;
-use super::charge::{RuleStore, list_charges};
+use super::charge::{Charge, RuleStore};
 use super::rule::CompiledRule;
 use super::rule_set::RuleSet;
 use crate::algorithm::QuotaStatus;
@@ -38,8 +38,8 @@ async fn load_statuses(rule: &Arc<CompiledRule>, key: &ClientKey) -> RateStatuse
         statuses.retain(|(_, status)| status.reset_at > status.now);
     }
     if statuses.is_empty() {
-        for charge in list_charges(rule, rule.overrides.get(&key.local).unwrap_or(&rule.plan), key)
-        {
+        for member in rule.overrides.get(&key.local).unwrap_or(&rule.plan).get_members() {
+            let charge = Charge::new(rule, member, key.clone(), 0);
             statuses.push((
                 charge.member.policy.get_rate(),
                 load_quota(charge.select_store(true)).await,
@@ -155,7 +155,7 @@ impl RuleSet {
         let Some((rule, keys)) = self.find_clients(rule, key) else { return false };
         let mut plans = keys.iter().flat_map(|key| rule.iter_possible_plans(key.local));
         let mut is_confirmed = plans.any(|plan| !plan.get_members().is_empty());
-        let start = |key| start_block(&rule, key, to_nanos(duration), true);
+        let start = |key| start_block(&rule, key, to_nanos(duration), None);
         for confirmation in keys.iter().flat_map(start).collect::<Vec<_>>() {
             is_confirmed &= confirmation.await;
         }

@@ -9,6 +9,7 @@ pub mod deferred;
 pub mod inputs;
 pub mod inspection;
 pub mod rejection;
+mod reservation;
 pub mod rule;
 pub mod rule_set;
 pub mod rules;

@@ -47,13 +47,15 @@ impl RuleRefusal {
                 let (now, ready_time) = store.as_limit().get_ready_time(0, charge.permits);
                 ready_time.check_wait(now, source.max_wait).is_err()
             };
-            let is_paused = store.as_limit().get_pause_end() > store.as_limit().read_time();
             // The longest wait may be one that its rule allows.
             let is_longest = index == refused_index && denied.wait > source.max_wait;
-            if !is_paused && (is_longest || charge.permits > 0 && has_refused()) {
-                super::block::start_block(&charge.rule, &charge.key, source.block_for, false);
-                // Its plan may be one that the rule has not kept.
-                store.block_key(source.block_for, false);
+            if !store.is_paused() && (is_longest || charge.permits > 0 && has_refused()) {
+                super::block::start_block(
+                    charge.rule,
+                    &charge.key,
+                    source.block_for,
+                    Some(charge.member),
+                );
                 longest =
                     if source.block_for > longest.1 { (index, source.block_for) } else { longest };
             }

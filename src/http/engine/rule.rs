@@ -1,6 +1,5 @@
 //! One rule, checked and ready for decisions.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
@@ -11,7 +10,7 @@ use crate::http::request::client_ip::ClientIpResolver;
 use crate::http::request::condition::Condition;
 use crate::http::request::field::{Field, RuleRequest};
 use crate::http::request::head::RequestHead;
-use crate::http::request::key::KeySource;
+use crate::http::request::key::{KeySource, MAX_FIELD_COUNT};
 use crate::http::response::fields::{HeaderTemplate, Headers};
 use crate::http::settings::rule::{KeyKind, PolicyList, Rates, Requirement, Rule};
 use crate::http::settings::validation::check_rule;
@@ -22,6 +21,9 @@ use crate::{AnyPolicy, KeyHasher};
 
 /// Past this many of a selector's policies, each request builds its own plan.
 const MAX_CACHED_PLANS: usize = 32;
+
+/// Keeps the plans that one request has built.
+pub type RequestPlans = elsa::FrozenVec<Box<Plan>>;
 
 /// One rate of a rule, or of a key's own plan.
 pub struct PlanMember {
@@ -89,8 +91,8 @@ fn compile_key(source: &Rule) -> Result<KeySource, String> {
         KeyKind::Fields(names) => {
             let fields = names.iter().map(|name| Field::parse_field(name));
             match fields.collect::<Result<Vec<_>, _>>().map_err(|cause| format!("key: {cause}"))? {
-                fields if !(1..=8).contains(&fields.len()) => {
-                    return Err("a key has 1 to 8 fields".into());
+                fields if !(1..=MAX_FIELD_COUNT).contains(&fields.len()) => {
+                    return Err(format!("a key has 1 to {MAX_FIELD_COUNT} fields"));
                 }
                 fields if fields == [Field::Ip] => KeySource::Ip,
                 fields => KeySource::Fields(fields),
@@ -269,47 +271,46 @@ impl CompiledRule {
     }
 
     #[inline(always)]
-    pub fn select_plan(&self, key: u128, request: &RequestHead<'_>) -> Cow<'_, Plan> {
+    pub fn select_plan<'a>(
+        &'a self,
+        key: u128,
+        request: &RequestHead<'_>,
+        plans: &'a RequestPlans,
+    ) -> &'a Plan {
         if !self.overrides.is_empty()
             && let Some(plan) = self.overrides.get(&key)
         {
-            return Cow::Borrowed(plan);
+            return plan;
         }
-        let Some(select) = &self.source.policy_selector else { return Cow::Borrowed(&self.plan) };
+        let Some(select) = &self.source.policy_selector else { return &self.plan };
         let mut policies = PolicyList::new();
         select(request, &mut policies);
         if policies.is_empty() {
-            Cow::Borrowed(&self.plan)
-        } else {
-            self.open_selected_plan(&policies)
+            return &self.plan;
         }
-    }
-
-    #[inline]
-    fn open_selected_plan(&self, policies: &PolicyList) -> Cow<'_, Plan> {
         let mut cached = self.selected_plans.iter().map_while(OnceLock::get);
-        match cached.find(|(cached_policies, _)| cached_policies == policies) {
-            Some((_, plan)) => Cow::Borrowed(plan),
-            None => self.create_selected_plan(policies),
+        match cached.find(|(cached_policies, _)| *cached_policies == policies) {
+            Some((_, plan)) => plan,
+            None => plans.push_get(Box::new(self.create_selected_plan(&policies))),
         }
     }
 
     #[cold]
-    fn create_selected_plan(&self, policies: &PolicyList) -> Cow<'_, Plan> {
+    fn create_selected_plan(&self, policies: &PolicyList) -> Plan {
         let plan = match policies[..] == *self.source.rates.get_policies() {
             true => self.plan.clone(),
             false => match self.create_plan(&Rates::Policies(policies.clone()), false) {
                 Ok(plan) => plan,
                 Err(cause) => {
                     super::telemetry::log_invalid_plan(self.name, cause);
-                    return Cow::Borrowed(&self.plan);
+                    return self.plan.clone();
                 }
             },
         };
         if let Some(cell) = self.selected_plans.iter().find(|cell| cell.get().is_none()) {
             let _taken_meanwhile = cell.set((policies.clone(), plan.clone()));
         }
-        Cow::Owned(plan)
+        plan
     }
 
     /// Every plan that the key is known to be able to have. The first is its own, unless one is selected.

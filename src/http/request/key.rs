@@ -15,6 +15,8 @@ use super::head::Extractor;
 /// A request whose repeated fields give more keys than this under one rule is refused.
 const MAX_KEY_COUNT: usize = 16;
 
+pub const MAX_FIELD_COUNT: usize = 8;
+
 pub enum KeySource {
     Global,
     Ip,
@@ -35,6 +37,7 @@ pub enum KeyError {
     TooManyValues,
 }
 
+type JoinedText = SmallVec<[u8; 128]>;
 type Values<'a> = SmallVec<[Cow<'a, [u8]>; 1]>;
 
 impl KeyValue<'_> {
@@ -58,7 +61,7 @@ fn collect_values<'a>(field: &Field, request: RuleRequest<'a>, values: &mut Valu
 }
 
 #[inline]
-fn append_escaped(text: &mut SmallVec<[u8; 128]>, value: &[u8]) {
+fn append_escaped(text: &mut JoinedText, value: &[u8]) {
     let mut start = 0;
     for index in memchr::memchr2_iter(b'%', b'|', value) {
         text.extend_from_slice(&value[start..index]);
@@ -72,32 +75,57 @@ fn append_escaped(text: &mut SmallVec<[u8; 128]>, value: &[u8]) {
 fn visit_joined(
     fields: &[Field],
     request: RuleRequest<'_>,
-    (text, key_count): (&mut SmallVec<[u8; 128]>, usize),
     visit: &mut dyn FnMut(KeyValue<'_>),
 ) -> Result<(), KeyError> {
-    let [field, later_fields @ ..] = fields else {
+    // Each distinct value of each field in turn, after a `|`. So if every field has one, this is the key.
+    let (mut text, mut bounds) =
+        (JoinedText::new(), SmallVec::<[usize; MAX_FIELD_COUNT + 1]>::new());
+    let (mut value_counts, mut key_count) = ([0; MAX_FIELD_COUNT], 1);
+    bounds.push(0);
+    for (field, value_count) in fields.iter().zip(&mut value_counts) {
+        let first_index = bounds.len() - 1;
+        field.visit_values(request, |value| {
+            if !value.is_empty() && *value_count <= MAX_KEY_COUNT {
+                let start = text.len();
+                text.push(b'|');
+                append_escaped(&mut text, &value);
+                if bounds[first_index..]
+                    .windows(2)
+                    .any(|pair| text[pair[0]..pair[1]] == text[start..])
+                {
+                    return text.truncate(start);
+                }
+                bounds.push(text.len());
+                *value_count += 1;
+            }
+        });
+        if *value_count == 0 {
+            text.push(b'|');
+            // A pattern without the capture is the operator's choice, not the client's.
+            if !matches!(field, Field::Path(_)) {
+                let bits = request.resolver.find_key(request.head).ok_or(KeyError::MissingPeer)?;
+                text.extend(format!("%ip-{}", format_address(bits)).bytes());
+            }
+            bounds.push(text.len());
+            *value_count = 1;
+        }
+        key_count *= *value_count;
+        if key_count > MAX_KEY_COUNT {
+            return Err(KeyError::TooManyValues);
+        }
+    }
+    if key_count == 1 {
         visit(KeyValue::Text(&text[1..]));
         return Ok(());
-    };
-    let mut values = Values::new();
-    collect_values(field, request, &mut values);
-    text.push(b'|');
-    // A pattern without the capture is the operator's choice, not the client's.
-    if values.is_empty() {
-        if !matches!(field, Field::Path(_)) {
-            let bits = request.resolver.find_key(request.head).ok_or(KeyError::MissingPeer)?;
-            text.extend(format!("%ip-{}", format_address(bits)).bytes());
+    }
+    for mut combination in 0..key_count {
+        let (mut key, mut first_index) = (JoinedText::new(), 0);
+        for value_count in &value_counts[..fields.len()] {
+            let index = first_index + combination % value_count;
+            key.extend_from_slice(&text[bounds[index]..bounds[index + 1]]);
+            (combination, first_index) = (combination / value_count, first_index + value_count);
         }
-        return visit_joined(later_fields, request, (text, key_count), visit);
-    }
-    let (length, key_count) = (text.len(), key_count * values.len());
-    if key_count > MAX_KEY_COUNT {
-        return Err(KeyError::TooManyValues);
-    }
-    for value in &values {
-        text.truncate(length);
-        append_escaped(text, value);
-        visit_joined(later_fields, request, (text, key_count), visit)?;
+        visit(KeyValue::Text(&key[1..]));
     }
     Ok(())
 }
@@ -145,8 +173,7 @@ impl KeySource {
             }
             (_, [field]) => collect_values(field, request, &mut values),
             (_, fields) => {
-                return visit_joined(fields, request, (&mut SmallVec::new(), 1), visit)
-                    .map(|()| true);
+                return visit_joined(fields, request, visit).map(|()| true);
             }
         }
         if values.len() > MAX_KEY_COUNT {
@@ -180,11 +207,7 @@ impl KeySource {
     }
 }
 
-fn parse_joined(
-    fields: &[Field],
-    text: &str,
-    resolver: &ClientIpResolver,
-) -> Option<SmallVec<[u8; 128]>> {
+fn parse_joined(fields: &[Field], text: &str, resolver: &ClientIpResolver) -> Option<JoinedText> {
     let (parts, mut joined) = (text.split('|').map(str::trim), SmallVec::new());
     (parts.clone().count() == fields.len()).then_some(())?;
     for (field, part) in fields.iter().zip(parts) {
