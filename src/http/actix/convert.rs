@@ -112,22 +112,29 @@ fn convert_value(value: &[u8]) -> header::HeaderValue {
 
 impl FieldSink for header::HeaderMap {
     #[inline]
-    fn try_insert_field(&mut self, name: &FieldName, value: &HeaderValue) -> bool {
-        let is_vacant = self.is_empty() || !self.contains_key(&name.1);
-        is_vacant.then(|| self.append(name.1.clone(), convert_value(value.as_bytes()))).is_some()
+    fn try_insert_field(&mut self, name: FieldName, value: &HeaderValue) -> bool {
+        let is_vacant = self.is_empty() || !self.contains_key(name.to_actix_name());
+        is_vacant
+            .then(|| self.append(name.to_actix_name(), convert_value(value.as_bytes())))
+            .is_some()
     }
 
     #[inline]
-    fn append_field(&mut self, name: &FieldName, value: String) {
-        self.append(name.1.clone(), value.try_into().expect("both versions accept the same bytes"));
+    fn append_field(&mut self, name: FieldName, value: String) {
+        self.append(
+            name.to_actix_name(),
+            value.try_into().expect("both versions accept the same bytes"),
+        );
     }
 
-    fn replace_field(&mut self, name: &FieldName, value: &[u8]) {
-        self.insert(name.1.clone(), convert_value(value));
+    fn replace_field(&mut self, name: FieldName, value: &[u8]) {
+        self.insert(name.to_actix_name(), convert_value(value));
     }
 
-    fn collect_lines(&self, name: &FieldName) -> String {
-        self.get_all(&name.1).flat_map(|line| [line.to_str().unwrap_or_default(), "\n"]).collect()
+    fn collect_lines(&self, name: FieldName) -> String {
+        self.get_all(name.to_actix_name())
+            .flat_map(|line| [line.to_str().unwrap_or_default(), "\n"])
+            .collect()
     }
 }
 

@@ -30,10 +30,9 @@ pub fn format_address(bits: u128) -> String {
 
 impl ClientIpResolver {
     /// The client behind any trusted proxies.
-    #[inline(always)]
     pub fn find_client(&self, request: &RequestHead<'_>) -> Option<Client> {
         let peer = match &self.get_peer {
-            None => find_peer(request),
+            None => find_peer(request, |peer| peer),
             Some(get_peer) => get_peer(request),
         };
         match self.has_proxies {
@@ -44,7 +43,14 @@ impl ClientIpResolver {
 
     #[inline(always)]
     pub fn find_key(&self, request: &RequestHead<'_>) -> Option<u128> {
-        Some(self.compute_key(self.find_client(request)?.address))
+        match self.has_proxies || self.get_peer.is_some() {
+            true => Some(self.compute_key(self.find_client(request)?.address)),
+            false => find_peer(
+                request,
+                #[inline(always)]
+                |peer| self.compute_key(peer),
+            ),
+        }
     }
 
     /// The key of an address, or of an IPv6 prefix that is one client.
@@ -159,22 +165,23 @@ pub fn parse_network(text: &str) -> Option<IpNet> {
     }
 }
 
+/// It converts the address where it finds it, since a copy of an `IpAddr` stalls on its narrow stores.
 /// The address that the caller or the server attached to the request.
 #[inline(always)]
-fn find_peer(request: &RequestHead<'_>) -> Option<IpAddr> {
-    if request.peer.is_some() {
-        return request.peer;
+fn find_peer<T>(request: &RequestHead<'_>, convert: impl Fn(IpAddr) -> T) -> Option<T> {
+    if let Some(peer) = request.peer {
+        return Some(convert(peer));
     }
     #[cfg(feature = "axum")]
     {
         use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
         if let Some(ConnectInfo(peer)) = request.extensions.get::<ConnectInfo<SocketAddr>>() {
-            return Some(peer.ip());
+            return Some(convert(peer.ip()));
         }
         if let Some(MockConnectInfo(peer)) = request.extensions.get::<MockConnectInfo<SocketAddr>>()
         {
-            return Some(peer.ip());
+            return Some(convert(peer.ip()));
         }
     }
-    request.extensions.get().map(SocketAddr::ip)
+    Some(convert(request.extensions.get::<SocketAddr>()?.ip()))
 }

@@ -73,13 +73,13 @@ impl HeaderTemplate {
     /// For a response that has an inner layer's policy. Returns the identifier, which must not stand for two.
     #[cold]
     fn append_numbered_policy(&self, sink: &mut impl FieldSink) -> String {
-        let (lines, identifier) = (sink.collect_lines(&POLICY), &self.identifier);
+        let (lines, identifier) = (sink.collect_lines(FieldName::Policy), &self.identifier);
         let is_unused = |name: &String| !lines.contains(&format!("{name}\";"));
         let numbered = (2..).map(|number| format!("{identifier} #{number}"));
         let name =
             std::iter::once(identifier.clone()).chain(numbered).find(is_unused).unwrap_or_default();
         let parameters = String::from_utf8_lossy(&self.policy.as_bytes()[identifier.len()..]);
-        sink.append_field(&POLICY, format!("{name}{parameters}"));
+        sink.append_field(FieldName::Policy, format!("{name}{parameters}"));
         name
     }
 }
@@ -122,7 +122,7 @@ impl ResponseFields {
             (u128::from(earned_permits) * u128::from(rate.period)).div_ceil(rate.count.into());
         let seconds =
             u64::try_from(earning_nanos).unwrap_or(u64::MAX).div_ceil(SECOND).max(reset_seconds);
-        let numbered = (!sink.try_insert_field(&POLICY, policy))
+        let numbered = (!sink.try_insert_field(FieldName::Policy, policy))
             .then(|| self.template.append_numbered_policy(sink));
         let (mut remaining_buffer, mut seconds_buffer) = (itoa::Buffer::new(), itoa::Buffer::new());
         let [identifier, remaining, seconds] = [
@@ -138,84 +138,102 @@ impl ResponseFields {
         value.push_str(remaining);
         value.push_str(";t=");
         value.push_str(seconds);
-        sink.append_field(&STATUS, value);
+        sink.append_field(FieldName::Status, value);
     }
 
     /// These hold one limit, so the tightest layer writes all three.
     fn write_x_fields(&self, sink: &mut impl FieldSink) {
         let remaining = self.remaining.min(MAX_INTEGER);
-        if !sink.try_insert_field(&X_LIMIT, &self.template.policy) {
+        if !sink.try_insert_field(FieldName::XLimit, &self.template.policy) {
             if sink
-                .collect_lines(&X_REMAINING)
+                .collect_lines(FieldName::XRemaining)
                 .trim()
                 .parse()
                 .is_ok_and(|inner: u64| inner <= remaining)
             {
                 return;
             }
-            sink.replace_field(&X_LIMIT, self.template.policy.as_bytes());
+            sink.replace_field(FieldName::XLimit, self.template.policy.as_bytes());
         }
-        for (name, number) in
-            [(&X_REMAINING, remaining), (&X_RESET, self.reset_after.div_ceil(SECOND))]
-        {
+        for (name, number) in [
+            (FieldName::XRemaining, remaining),
+            (FieldName::XReset, self.reset_after.div_ceil(SECOND)),
+        ] {
             sink.replace_field(name, itoa::Buffer::new().format(number).as_bytes());
         }
     }
 }
 
-/// A name in the types of each framework.
-pub struct FieldName(HeaderName, #[cfg(feature = "actix")] pub actix_web::http::header::HeaderName);
-
+/// Each name in the types of each framework. They are constants, since a clone of a static one is an indirect call.
 macro_rules! declare_names {
-    ($($constant:ident = $name:literal),+) => {$(
-        static $constant: FieldName = FieldName(
-            HeaderName::from_static($name),
+    ($($variant:ident = $name:literal),+) => {
+        #[derive(Clone, Copy)]
+        pub enum FieldName {
+            $($variant),+
+        }
+
+        impl FieldName {
+            #[inline(always)]
+            fn to_header_name(self) -> HeaderName {
+                match self {
+                    $(Self::$variant => const { HeaderName::from_static($name) }),+
+                }
+            }
+
             #[cfg(feature = "actix")]
-            actix_web::http::header::HeaderName::from_static($name),
-        );
-    )+};
+            #[inline(always)]
+            pub fn to_actix_name(self) -> actix_web::http::header::HeaderName {
+                match self {
+                    $(Self::$variant => const { actix_web::http::header::HeaderName::from_static($name) }),+
+                }
+            }
+        }
+    };
 }
 
 declare_names!(
-    POLICY = "ratelimit-policy",
-    STATUS = "ratelimit",
-    X_LIMIT = "x-ratelimit-limit",
-    X_REMAINING = "x-ratelimit-remaining",
-    X_RESET = "x-ratelimit-reset"
+    Policy = "ratelimit-policy",
+    Status = "ratelimit",
+    XLimit = "x-ratelimit-limit",
+    XRemaining = "x-ratelimit-remaining",
+    XReset = "x-ratelimit-reset"
 );
 
 /// A response's headers, in any framework's type.
 pub trait FieldSink {
     /// Returns false, and changes nothing, if there is such a field already.
-    fn try_insert_field(&mut self, name: &FieldName, value: &HeaderValue) -> bool;
+    fn try_insert_field(&mut self, name: FieldName, value: &HeaderValue) -> bool;
 
-    fn append_field(&mut self, name: &FieldName, value: String);
+    fn append_field(&mut self, name: FieldName, value: String);
 
-    fn replace_field(&mut self, name: &FieldName, value: &[u8]);
+    fn replace_field(&mut self, name: FieldName, value: &[u8]);
 
     /// The field's values, each followed by a line feed.
-    fn collect_lines(&self, name: &FieldName) -> String;
+    fn collect_lines(&self, name: FieldName) -> String;
 }
 
 impl FieldSink for HeaderMap {
-    #[inline]
-    fn try_insert_field(&mut self, name: &FieldName, value: &HeaderValue) -> bool {
-        let Entry::Vacant(entry) = self.entry(&name.0) else { return false };
+    #[inline(always)]
+    fn try_insert_field(&mut self, name: FieldName, value: &HeaderValue) -> bool {
+        let Entry::Vacant(entry) = self.entry(name.to_header_name()) else { return false };
         entry.insert(value.clone());
         true
     }
 
-    #[inline]
-    fn append_field(&mut self, name: &FieldName, value: String) {
-        self.append(&name.0, value.try_into().expect("names are escaped to printable ASCII"));
+    #[inline(always)]
+    fn append_field(&mut self, name: FieldName, value: String) {
+        self.append(
+            name.to_header_name(),
+            value.try_into().expect("names are escaped to printable ASCII"),
+        );
     }
 
-    fn replace_field(&mut self, name: &FieldName, value: &[u8]) {
-        self.insert(&name.0, to_header_value(value));
+    fn replace_field(&mut self, name: FieldName, value: &[u8]) {
+        self.insert(name.to_header_name(), to_header_value(value));
     }
 
-    fn collect_lines(&self, name: &FieldName) -> String {
-        self.get_all(&name.0)
+    fn collect_lines(&self, name: FieldName) -> String {
+        self.get_all(name.to_header_name())
             .iter()
             .flat_map(|line| [line.to_str().unwrap_or_default(), "\n"])
             .collect()
