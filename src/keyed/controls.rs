@@ -75,20 +75,30 @@ where
         (self.probe_request(permits, max_wait), None)
     }
 
-    /// As `try_acquire_n`, but also returns the status that the grant left, if `needs_status` is set.
+    /// As `try_acquire_n`, and `observe` gets the status that the grant left.
     #[inline(always)]
     pub(crate) fn try_acquire_with_status(
         &self,
         found: Option<KeySlot<'_, K, P>>,
         permits: u64,
         as_of: Option<u64>,
-        needs_status: bool,
-    ) -> Result<(crate::Grant, Option<QuotaStatus>), Denied> {
-        let mut status = None;
-        let grant = self.try_acquire_observed(found, permits, as_of, |algorithm, word, now| {
-            status = needs_status.then(|| algorithm.get_status(word, now));
-        })?;
-        Ok((grant, status.or_else(|| needs_status.then(|| { *self }.get_quota()))))
+        mut observe: Option<impl FnOnce(QuotaStatus)>,
+    ) -> Result<crate::Grant, Denied> {
+        let grant = self.try_acquire_observed(
+            found,
+            permits,
+            as_of,
+            #[inline(always)]
+            |algorithm, word, now| {
+                if let Some(observe) = observe.take() {
+                    observe(algorithm.get_status(word, now));
+                }
+            },
+        )?;
+        if let Some(observe) = observe {
+            observe({ *self }.get_quota());
+        }
+        Ok(grant)
     }
 
     /// Starts the key afresh from `debts`, whose times count from now, and from a pause.

@@ -21,34 +21,49 @@ const MAX_KEPT_SLOTS: usize = 8;
 type Slot<'a> = Option<KeySlot<'a, u128, AnyPolicy>>;
 
 impl<'a> Charge<'a> {
-    /// Also returns the status that the grant left, if `needs_status` is set.
+    /// Keeps the grant. If `needs_status` is set, `observe` gets the status that it left. Each arm passes
+    /// these on itself, since a copy of a result that they share would stall on its narrow stores.
     #[inline(always)]
     fn try_acquire_local(
-        &self,
+        &mut self,
         slot: Slot<'a>,
         needs_status: bool,
-    ) -> Decision<(Grant, Option<QuotaStatus>)> {
+        observe: impl FnOnce(QuotaStatus),
+    ) -> Decision<()> {
         let (permits, key) = (self.permits, self.key.local);
         let as_of = Some(self.probed_at).filter(|time| *time != NEVER);
+        let observe = needs_status.then_some(observe);
         match self.open_local_store() {
-            LocalStore::Global(limiter) => Ok((
-                limiter.try_acquire_now(permits, as_of)?,
-                needs_status.then(|| limiter.get_quota()),
-            )),
-            LocalStore::Keyed(table) if self.member.is_own => {
-                table.select_key(&key).try_acquire_with_status(slot, permits, as_of, needs_status)
+            LocalStore::Global(limiter) => {
+                self.grant = limiter.try_acquire_now(permits, as_of)?;
+                if let Some(observe) = observe {
+                    observe(limiter.get_quota());
+                }
             }
-            LocalStore::Keyed(table) => try_acquire_under_plan(
-                (table, key, slot),
-                &self.member.policy,
-                permits,
-                as_of,
-                needs_status,
-            ),
+            LocalStore::Keyed(table) if self.member.is_own => {
+                self.grant = table
+                    .select_key(&key)
+                    .try_acquire_with_status(slot, permits, as_of, observe)?;
+            }
+            LocalStore::Keyed(table) => {
+                let mut status = None;
+                let keep_status = needs_status.then_some(&mut status);
+                self.grant = try_acquire_under_plan(
+                    (table, key, slot),
+                    &self.member.policy,
+                    permits,
+                    as_of,
+                    keep_status,
+                )?;
+                if let Some((observe, status)) = observe.zip(status) {
+                    observe(status);
+                }
+            }
         }
+        Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn probe_local(&self, max_wait: u64) -> (Probe, Slot<'a>) {
         match self.open_local_store() {
             LocalStore::Global(limiter) => (limiter.probe_request(self.permits, max_wait), None),
@@ -72,14 +87,13 @@ fn try_acquire_under_plan(
     policy: &AnyPolicy,
     permits: u64,
     as_of: Option<u64>,
-    needs_status: bool,
-) -> Decision<(Grant, Option<QuotaStatus>)> {
-    table.select_key(&key).with_policy(*policy).try_acquire_with_status(
-        slot,
-        permits,
-        as_of,
-        needs_status,
-    )
+    status: Option<&mut Option<QuotaStatus>>,
+) -> Decision<Grant> {
+    let observe = status.map(|status| |observed| *status = Some(observed));
+    table
+        .select_key(&key)
+        .with_policy(*policy)
+        .try_acquire_with_status(slot, permits, as_of, observe)
 }
 
 struct LocalRequest<'a, 'b> {
@@ -156,32 +170,24 @@ impl Commitments for LocalRequest<'_, '_> {
             0 => charge.try_acquire_local(
                 self.slots.get_mut(index).and_then(Option::take),
                 self.needs_status,
+                #[inline(always)]
+                |status| keep_tightest(&mut self.tightest, index, status),
             ),
             _ => crate::sync::run_cold(|| {
-                let store = charge.select_store(true);
                 let now = Some(charge.probed_at).filter(|time| *time != NEVER);
+                let store = charge.select_store(true);
                 let now = now.unwrap_or_else(|| store.as_limit().read_time());
-                Ok((
-                    store
-                        .as_limit()
-                        .try_reserve(Request::new(charge.permits, 0).delay_by(now, wait))?,
-                    None,
-                ))
+                let grant = store
+                    .as_limit()
+                    .try_reserve(Request::new(charge.permits, 0).delay_by(now, wait));
+                drop(store);
+                grant.map(|grant| charge.grant = grant)
             }),
         };
-        Ok(match decision {
-            Ok((grant, status)) => {
-                charge.grant = grant;
-                status
-                    .into_iter()
-                    .for_each(|status| keep_tightest(&mut self.tightest, index, status));
-                Ok(())
-            }
-            Err(denied) => {
-                self.leading_wait = (position == 0 && self.max_wait == 0).then_some(denied.wait);
-                Err(denied)
-            }
-        })
+        if let Err(denied) = decision {
+            self.leading_wait = (position == 0 && self.max_wait == 0).then_some(denied.wait);
+        }
+        Ok(decision)
     }
 
     #[inline(always)]
