@@ -127,8 +127,10 @@ impl Entry {
 }
 
 pub struct Entries {
+    /// The oldest, which nearly every operation reads. If there is none, there is no other.
+    first: Option<Box<Entry>>,
     /// Boxed, since the map moves its values at each change.
-    by_ticket: BTreeMap<u64, Box<Entry>>,
+    others: BTreeMap<u64, Box<Entry>>,
     permits: u128,
     /// The offset of an entry that joins last.
     end_offset: i128,
@@ -139,7 +141,8 @@ pub struct Entries {
 impl Entries {
     pub const fn new() -> Self {
         Self {
-            by_ticket: BTreeMap::new(),
+            first: None,
+            others: BTreeMap::new(),
             permits: 0,
             end_offset: 0,
             joint_counts: BTreeMap::new(),
@@ -147,19 +150,19 @@ impl Entries {
     }
 
     pub fn len(&self) -> usize {
-        self.by_ticket.len()
+        usize::from(self.first.is_some()) + self.others.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.by_ticket.is_empty()
+        self.first.is_none()
     }
 
     pub fn get_first(&self) -> Option<&Entry> {
-        self.by_ticket.first_key_value().map(|(_, entry)| &**entry)
+        self.first.as_deref()
     }
 
     pub fn get_second(&self) -> Option<&Entry> {
-        self.by_ticket.values().nth(1).map(|entry| &**entry)
+        self.others.first_key_value().map(|(_, entry)| &**entry)
     }
 
     pub fn get_entry(&self, ticket: u64) -> Option<&Entry> {
@@ -167,11 +170,14 @@ impl Entries {
     }
 
     pub fn get_entry_mut(&mut self, ticket: u64) -> Option<&mut Entry> {
-        self.by_ticket.get_mut(&ticket).map(|entry| &mut **entry)
+        match self.first.as_deref_mut()? {
+            first if first.request.ticket == ticket => Some(first),
+            _ => self.others.get_mut(&ticket).map(|entry| &mut **entry),
+        }
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Entry> {
-        self.by_ticket.values_mut().map(|entry| &mut **entry)
+        self.first.iter_mut().chain(self.others.values_mut()).map(|entry| &mut **entry)
     }
 
     pub fn insert_entry(&mut self, mut entry: Box<Entry>) {
@@ -183,12 +189,20 @@ impl Entries {
         }
         self.permits += u128::from(permits);
         kind.get_queue_ids().iter().for_each(|id| *self.joint_counts.entry(*id).or_default() += 1);
-        let replaced = self.by_ticket.insert(ticket, entry);
-        debug_assert!(replaced.is_none());
+        debug_assert!(self.get_entry(ticket).is_none());
+        let is_oldest = self.get_first().is_none_or(|first| ticket < first.request.ticket);
+        if let Some(other) = if is_oldest { self.first.replace(entry) } else { Some(entry) } {
+            self.others.insert(other.request.ticket, other);
+        }
     }
 
     pub fn remove_entry(&mut self, ticket: u64) -> Option<Box<Entry>> {
-        let entry = self.by_ticket.remove(&ticket)?;
+        let entry = match self.get_first()?.request.ticket == ticket {
+            true => {
+                std::mem::replace(&mut self.first, self.others.pop_first().map(|(_, next)| next))?
+            }
+            false => self.others.remove(&ticket)?,
+        };
         self.permits -= u128::from(entry.request.permits);
         for id in entry.request.kind.get_queue_ids() {
             match self.joint_counts.get_mut(id) {
@@ -209,9 +223,9 @@ impl Entries {
         if ticket <= first.request.ticket {
             return Some(first);
         }
-        let (_, entry) = match self.by_ticket.last_key_value()? {
+        let (_, entry) = match self.others.last_key_value()? {
             last if ticket >= *last.0 => Some(last).filter(|_| ticket == *last.0)?,
-            _ => self.by_ticket.range(ticket..).next()?,
+            _ => self.others.range(ticket..).next()?,
         };
         Some(entry)
     }
