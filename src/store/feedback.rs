@@ -178,7 +178,7 @@ impl<P: PolicyLayout> Store<P> {
             unlogged =
                 Some((grant, later_permits.min((limit - remaining).saturating_add(max_refilled))));
         }
-        server.apply_status(sequence, unlogged, status, now);
+        server.apply_status(sequence, grant.get_permits(), unlogged, status, now);
         shared.expires_at.fetch_max(server.get_expiry(), Relaxed);
         Ok(())
     }

@@ -121,6 +121,7 @@ impl ServerLimit {
     pub fn apply_status(
         &mut self,
         sequence: u64,
+        granted_permits: u64,
         unlogged: Option<(&Grant, u64)>,
         status: ServerStatus,
         now: u64,
@@ -154,8 +155,11 @@ impl ServerLimit {
 
         let refill = Some((limit.saturating_sub(remaining), reset_after))
             .filter(|(permits, duration)| is_refilling && *permits > 0 && *duration > 0);
-        let margin =
-            refill.map_or(0, |_| limit.saturating_add(MARGIN_DIVISOR / 2) / MARGIN_DIVISOR);
+        // A margin that is less than one of the others' requests does not help, and theirs may cost as much.
+        let request_margin = granted_permits.min(limit / (MARGIN_DIVISOR / 2));
+        let margin = refill.map_or(0, |_| {
+            request_margin.max(limit.saturating_add(MARGIN_DIVISOR / 2) / MARGIN_DIVISOR)
+        });
         self.allowance = Allowance {
             permits: i128::from(remaining) - i128::from(margin),
             updated_at: now,

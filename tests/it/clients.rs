@@ -168,9 +168,15 @@ async fn workers_get_quota_left_with_few_refusals() {
     }
 }
 
-/// The manual's client: two windows, an estimate of 4,000 tokens, and calls that use 200 to 1,800.
 #[tokio::test(start_paused = true)]
 async fn client_of_requests_and_tokens_follows_shared_bucket() {
+    check_metered_client(200..1_800, 1_000).await;
+    // One call is more than 5% of the bucket.
+    check_metered_client(4_000..4_001, 4_000).await;
+}
+
+/// The manual's client: two windows, and an estimate of 4,000 tokens. Another consumer takes 10% of the tokens.
+async fn check_metered_client(costs: std::ops::Range<u64>, other_cost: u64) {
     const TOKEN_LIMIT: f64 = 60_000.0;
     let clock = TokioClock::new();
     let create_window =
@@ -187,7 +193,7 @@ async fn client_of_requests_and_tokens_follows_shared_bucket() {
     let run_worker = async |_| {
         while clock.now_nanos() < 3_600_000_000_000 {
             let [_, estimate] = acquire_all([(&requests, 1), (&tokens, 4_000)]).await.unwrap();
-            let [cost, latency] = [200..1_800, 50..500].map(|range| rng.borrow_mut().u64(range));
+            let [cost, latency] = [costs.clone(), 50..500].map(|range| rng.borrow_mut().u64(range));
             sleep(millis(latency)).await;
             let (is_granted, remaining) = take_tokens(cost as f64);
             let reset = (TOKEN_LIMIT - remaining) * 60.0 / TOKEN_LIMIT;
@@ -208,9 +214,9 @@ async fn client_of_requests_and_tokens_follows_shared_bucket() {
         }
     };
     let run_other_consumer = async {
-        for _ in 0..360 {
-            sleep(millis(10_000)).await;
-            take_tokens(1_000.0);
+        for _ in 0..360_000 / other_cost {
+            sleep(millis(10 * other_cost)).await;
+            take_tokens(other_cost as f64);
         }
     };
     tokio::join!(futures::future::join_all((0..WORKER_COUNT).map(run_worker)), run_other_consumer);

@@ -8,7 +8,7 @@ local FOLLOW_DURATION = 60000000
 -- Resets that are closer are those of one window, since a server rounds to seconds.
 local MAX_RESET_ERROR = 2000000
 local MAX_OVERTAKING_TIME = 1000000
--- Other consumers get at most this part of the server's limit as a margin.
+-- Other consumers get at most this part of the server's limit as a margin, or of a bucket up to twice it for one request.
 local MAX_MARGIN = 0.05
 
 function server.load_state(key_index, _, policy)
@@ -113,7 +113,7 @@ function server.apply_status(state, status, granted, granted_at, unlogged_permit
   end
   if is_refilling then
     rate = limit > status.remaining and (limit - status.remaining) / status.reset_after or state.rate
-    ends_at, margin = ends_at + (rate > 0 and FOLLOW_DURATION or 0), floor(limit * MAX_MARGIN)
+    ends_at, margin = ends_at + (rate > 0 and FOLLOW_DURATION or 0), floor(max(limit * MAX_MARGIN, min(granted, 2 * limit * MAX_MARGIN)))
   end
   state.level = level - floor(margin)
   state.rate, state.capacity, state.ends_at, state.margin = rate, limit - floor(margin), ends_at, margin
