@@ -175,7 +175,7 @@ async fn client_of_requests_and_tokens_follows_shared_bucket() {
     check_metered_client(4_000..4_001, 4_000).await;
 }
 
-/// The manual's client: two windows, and an estimate of 4,000 tokens. Another consumer takes 10% of the tokens.
+/// The manual's client: two windows, and an estimate of 4,000 tokens. Another consumer takes 10% of the tokens, at random times.
 async fn check_metered_client(costs: std::ops::Range<u64>, other_cost: u64) {
     const TOKEN_LIMIT: f64 = 60_000.0;
     let clock = TokioClock::new();
@@ -214,8 +214,9 @@ async fn check_metered_client(costs: std::ops::Range<u64>, other_cost: u64) {
         }
     };
     let run_other_consumer = async {
-        for _ in 0..360_000 / other_cost {
-            sleep(millis(10 * other_cost)).await;
+        while clock.now_nanos() < 3_600_000_000_000 {
+            let interval = -(1.0 - rng.borrow_mut().f64()).ln() * 10.0 * other_cost as f64;
+            sleep(millis(interval as u64)).await;
             take_tokens(other_cost as f64);
         }
     };
