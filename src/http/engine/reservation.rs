@@ -175,12 +175,9 @@ impl Commitments for LocalRequest<'_, '_> {
             ),
             _ => crate::sync::run_cold(|| {
                 let now = Some(charge.probed_at).filter(|time| *time != NEVER);
-                let store = charge.select_store(true);
-                let now = now.unwrap_or_else(|| store.as_limit().read_time());
-                let grant = store
-                    .as_limit()
-                    .try_reserve(Request::new(charge.permits, 0).delay_by(now, wait));
-                drop(store);
+                let now = now.unwrap_or_else(|| charge.select_store(true).as_limit().read_time());
+                let request = Request::new(charge.permits, 0).delay_by(now, wait);
+                let grant = charge.select_store(true).as_limit().try_reserve(request);
                 grant.map(|grant| charge.grant = grant)
             }),
         };
