@@ -7,6 +7,7 @@ With arguments, only the mutants whose descriptions contain one of them run.
 import os
 import pathlib
 import shutil
+import signal
 import subprocess
 import sys
 from typing import NamedTuple
@@ -96,10 +97,21 @@ MUTANTS = [
 ]
 
 
-def run_cargo_test(*arguments: str) -> subprocess.CompletedProcess[str]:
-    command = ["cargo", "test", "--quiet", "-p", "loom-tests", "--test", "models", *arguments]
+def start_cargo_test(*arguments: str) -> subprocess.Popen[str]:
+    command = ["cargo", "test", "-p", "loom-tests", "--test", "models", *arguments]
     environment = os.environ | {"RUST_BACKTRACE": "0"}
-    return subprocess.run(command, cwd=COPY, env=environment, capture_output=True, text=True)
+    return subprocess.Popen(command, cwd=COPY, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True)
+
+
+def has_failing_model(model_filter: str) -> bool:
+    """Stops at the first failure, since the models that pass take the longest."""
+    with start_cargo_test(model_filter) as run:
+        for line in run.stdout or []:
+            assert "overflowed its stack" not in line, "the model would fail without the mutant too"
+            if line.rstrip().endswith("... FAILED"):
+                os.killpg(run.pid, signal.SIGKILL)
+                return True
+    return run.returncode != 0
 
 
 def select_models(model_filter: str) -> None:
@@ -117,12 +129,12 @@ def is_caught(mutant: Mutant) -> bool:
     assert source.count(mutant.original) == 1, f"{mutant.file} must contain {mutant.original!r} once"
     path.write_text(source.replace(mutant.original, mutant.replacement))
     select_models(mutant.model_filter)
-    build = run_cargo_test("--no-run")
-    assert build.returncode == 0, build.stderr
-    run = run_cargo_test(mutant.model_filter)
-    assert "overflowed its stack" not in run.stdout + run.stderr, "the model would fail without the mutant too"
+    build = start_cargo_test("--no-run")
+    build_output, _ = build.communicate()
+    assert build.returncode == 0, build_output
+    was_caught = has_failing_model(mutant.model_filter)
     path.write_text(source)
-    return run.returncode != 0
+    return was_caught
 
 
 def main() -> int:
