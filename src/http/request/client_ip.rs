@@ -165,8 +165,8 @@ pub fn parse_network(text: &str) -> Option<IpNet> {
     }
 }
 
-/// It converts the address where it finds it, since a copy of an `IpAddr` stalls on its narrow stores.
 /// The address that the caller or the server attached to the request.
+/// It converts the address where it finds it, since a copy of an `IpAddr` stalls on its narrow stores.
 #[inline(always)]
 fn find_peer<T>(request: &RequestHead<'_>, convert: impl Fn(IpAddr) -> T) -> Option<T> {
     if let Some(peer) = request.peer {
